@@ -1,0 +1,1 @@
+"""What the controller and the kubelet plugin agree on. Internal: not a public Python API."""

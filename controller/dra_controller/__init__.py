@@ -1,0 +1,1 @@
+"""Allocates ResourceClaims. Internal: not a public Python API."""

@@ -1,0 +1,1 @@
+"""The `aliquot` command. Internal: not a public Python API."""

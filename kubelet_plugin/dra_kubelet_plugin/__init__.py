@@ -1,0 +1,1 @@
+"""Offers a node's GPUs and prepares claims for the kubelet. Internal: not a public Python API."""
