@@ -1,4 +1,4 @@
-"""Compiles the C libraries into the package, for wheels and editable installs alike."""
+"""Puts the compiled C libraries and the Helm chart into the package."""
 
 import subprocess
 import sys
@@ -8,6 +8,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
-class CompileLibraries(BuildHookInterface[Any, Any]):
+class CompileLibraries(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         subprocess.run([sys.executable, Path(self.root, "hook", "compile_libraries.py")], check=True)
+        if version != "editable":  # an editable install reads the chart from the checkout
+            build_data["force_include"][str(Path(self.root, "charts", "aliquot"))] = "dra_driver/chart"
