@@ -1,0 +1,1 @@
+"""A real one-node Kubernetes in private namespaces, with simulated GPUs."""
