@@ -1,0 +1,48 @@
+"""GpuGrant: what the controller gave a claim, stored inside the claim's immutable allocation.
+
+The format only gains fields, and readers ignore those that they don't know, so a rollback can read it.
+"""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dra_api.amounts import ALL_CORES
+from dra_api.names import DRIVER
+from dra_api.share import Priority
+
+
+class Share(BaseModel):
+    """One request's part of one GPU."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore", validate_by_name=True, serialize_by_alias=True)
+
+    request: str
+    device: str
+    uuid: str = Field(min_length=1)
+    memory_mib: int = Field(alias="memoryMiB", gt=0, strict=True)
+    cores: int = Field(ge=0, le=ALL_CORES, strict=True)
+    whole: bool = False
+    burst: bool = False
+    priority: Priority = "normal"
+
+    def __str__(self) -> str:
+        if self.whole:
+            return f"all of {self.device} ({self.memory_mib}Mi)"
+        cores = f" and {self.cores} cores" if self.cores else ""
+        return f"{self.memory_mib}Mi{cores} of {self.device}"
+
+
+class GpuGrant(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore", validate_by_name=True, serialize_by_alias=True)
+
+    api_version: Literal["aliquot.dev/v1"] = Field(alias="apiVersion")
+    kind: Literal["GpuGrant"]
+    shares: tuple[Share, ...]
+
+
+def grant_config(shares: tuple[Share, ...]) -> dict[str, Any]:
+    """The entry for `status.allocation.devices.config`. Tenants' entries are FromClaim, so none can pass for it."""
+    grant = GpuGrant(api_version="aliquot.dev/v1", kind="GpuGrant", shares=shares)
+    parameters = grant.model_dump(mode="json", exclude_defaults=True)
+    return {"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": parameters}}

@@ -1,0 +1,170 @@
+"""Requests on the `kubernetes` client's transport and credentials. Its exceptions stop here."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import urllib3
+import yaml
+from kubernetes import client, config
+from kubernetes.client.exceptions import ApiException
+
+from dra_api.errors import AliquotError
+from dra_api.objects.meta import Json
+
+CONNECT_SECONDS = 5
+READ_SECONDS = 20
+PAGE_SIZE = 500
+
+
+class Kind(NamedTuple):
+    api_version: str
+    kind: str
+    plural: str
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        root = "/api" if self.api_version == "v1" else "/apis"
+        scope = f"namespaces/{namespace}" if namespace else ""
+        return "/".join(part for part in (root, self.api_version, scope, self.plural, name) if part)
+
+
+CLAIMS = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
+CLASSES = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
+SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
+LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
+EVENTS = Kind("v1", "Event", "events")
+NODES = Kind("v1", "Node", "nodes")
+PODS = Kind("v1", "Pod", "pods")
+QUOTAS = Kind("v1", "ResourceQuota", "resourcequotas")
+VOLUMES = Kind("v1", "PersistentVolume", "persistentvolumes")
+VOLUME_CLAIMS = Kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+
+
+class ApiError(AliquotError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status  # 0 where no answer came
+
+    @property
+    def refused(self) -> bool:
+        """Whether a write certainly had no effect. After any other failure, it may yet land."""
+        return 400 <= self.status < 500
+
+
+class Api:
+    def __init__(self, configuration: client.Configuration) -> None:
+        configuration.retries = False  # callers know whether a request is safe to repeat
+        configuration.connection_pool_maxsize = 32
+        self._client = client.ApiClient(configuration)
+        self._client.user_agent = "aliquot"
+        self._host = configuration.host
+
+    @classmethod
+    def connect(cls, kubeconfig: str | None = None, context: str | None = None) -> "Api":
+        """In a pod, uses its service account unless a kubeconfig is named."""
+        configuration = client.Configuration()
+        named = kubeconfig or context or os.environ.get("KUBECONFIG")
+        try:
+            if not named and "KUBERNETES_SERVICE_HOST" in os.environ:
+                config.load_incluster_config(configuration)  # type: ignore[no-untyped-call]
+            else:
+                config.load_kube_config(kubeconfig, context, configuration, False)  # type: ignore[no-untyped-call]
+        except (config.ConfigException, OSError, yaml.YAMLError) as error:
+            cause = " ".join(str(error).split()).rstrip(".")
+            raise AliquotError(f"can't find a cluster: {cause}. Name one with --kubeconfig.") from error
+        return cls(configuration)
+
+    def get(self, path: str, query: Mapping[str, str] | None = None, timeout: float = READ_SECONDS) -> Json:
+        return self._json("GET", path, query=query, timeout=timeout)
+
+    def list(self, path: str, query: Mapping[str, str] | None = None) -> Iterator[Json]:
+        """Yields the pages of one consistent list."""
+        paging = {"limit": str(PAGE_SIZE)}
+        while True:
+            page = self.get(path, {**(query or {}), **paging})
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            paging["continue"] = token
+
+    def create(self, path: str, body: Json, query: Mapping[str, str] | None = None) -> Json:
+        return self._json("POST", path, body, query)
+
+    def replace(self, path: str, body: Json, timeout: float = READ_SECONDS) -> Json:
+        return self._json("PUT", path, body, timeout=timeout)
+
+    def patch(self, path: str, body: Json) -> Json:
+        """A merge patch. With metadata.resourceVersion in it, it applies to that version alone."""
+        return self._json("PATCH", path, body)
+
+    def delete(self, path: str, uid: str) -> None:
+        self._json("DELETE", path, {"preconditions": {"uid": uid}})
+
+    def stream(self, path: str, query: Mapping[str, str], timeout: float) -> "Stream":
+        with self.translating_errors():
+            return Stream(self, self._send("GET", path, None, query, timeout))
+
+    @contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (urllib3.exceptions.HTTPError, ApiException, OSError, json.JSONDecodeError) as error:
+            raise ApiError(0, f"no answer from the API server at {self._host}: {error}") from error
+
+    def _json(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        query: Mapping[str, str] | None = None,
+        timeout: float = READ_SECONDS,
+    ) -> Json:
+        with self.translating_errors():
+            answer: Json = json.loads(self._send(method, path, body, query, timeout).data)
+            return answer
+
+    def _send(
+        self, method: str, path: str, body: Json | None, query: Mapping[str, str] | None, timeout: float
+    ) -> Any:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        _, url, headers, _, _ = self._client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            auth_settings=["BearerToken"],
+        )
+        timeouts = (min(CONNECT_SECONDS, timeout), timeout)
+        response = self._client.call_api(method, url, headers, body, _request_timeout=timeouts).response
+        if response.status >= 300:
+            raise ApiError(response.status, _status_message(response.status, response.data))
+        return response
+
+
+class Stream:
+    """The events of one watch request."""
+
+    def __init__(self, api: Api, response: urllib3.HTTPResponse) -> None:
+        self._api, self._response = api, response
+
+    def __iter__(self) -> Iterator[Json]:
+        with self._api.translating_errors():
+            try:
+                yield from map(json.loads, self._response)
+            finally:
+                self._response.close()
+                self._response.release_conn()
+
+    def interrupt(self) -> None:
+        """Ends a read that another thread is blocked in."""
+        with suppress(OSError, RuntimeError, ValueError):  # it has ended already
+            self._response.shutdown()
+
+
+def _status_message(status: int, body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return f"the API server answered {status}: {body[:200].decode(errors='replace')}"

@@ -1,0 +1,127 @@
+"""List-and-watch that outlives expired versions, dropped connections and API server restarts.
+
+The client's own Watch never relists, and its informer has no backoff, read timeout or signal that it has synced.
+"""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+from dra_api.kube.client import Api, ApiError, Kind, Stream
+from dra_api.objects.meta import Json
+
+log = logging.getLogger(__name__)
+View = TypeVar("View")
+
+WATCH_SECONDS = 240
+SHORTEST_PAUSE = 0.1
+LONGEST_PAUSE = 5.0
+# 410: the version has expired. 504: it is ahead of the server, as after a restore of etcd.
+_NEEDS_LIST = (410, 504)
+
+
+class Watch(Generic[View]):
+    """Calls `on_change(uid, view)` from one thread, in order, with None for an object that is gone."""
+
+    def __init__(
+        self,
+        api: Api,
+        kind: Kind,
+        parse: Callable[[Json], View],
+        on_change: Callable[[str, View | None], None],
+        query: Mapping[str, str] | None = None,
+    ) -> None:
+        self.synced = threading.Event()
+        self._api, self._kind, self._parse, self._on_change = api, kind, parse, on_change
+        self._query = dict(query or {})
+        self._versions: dict[str, str] = {}
+        self._resume_from: str | None = None
+        self._stream: Stream | None = None
+        self._stopped = threading.Event()
+
+    def start(self) -> "Watch[View]":
+        threading.Thread(target=self._run, name=f"watch-{self._kind.plural}", daemon=True).start()
+        return self
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if stream := self._stream:
+            stream.interrupt()
+
+    def _run(self) -> None:
+        pause = SHORTEST_PAUSE
+        while not self._stopped.is_set():
+            began = time.monotonic()
+            try:
+                if self._resume_from is None:
+                    self._list()
+                self._follow()
+            except ApiError as error:
+                if error.status in _NEEDS_LIST:
+                    self._resume_from = None
+                elif not self._stopped.is_set():
+                    log.warning("watching %s: %s; trying again", self._kind.plural, error)
+            except Exception:
+                log.exception("watching %s failed; listing again", self._kind.plural)
+                self._resume_from = None
+            lasted = time.monotonic() - began > LONGEST_PAUSE
+            pause = SHORTEST_PAUSE if lasted else min(2 * pause, LONGEST_PAUSE)
+            self._stopped.wait(pause * random.uniform(0.5, 1))
+
+    def _list(self) -> None:
+        gone = set(self._versions)
+        changed: list[tuple[str, str, View | None]] = []
+        for page in self._api.list(self._kind.path(), self._query):
+            for raw in page["items"] or ():
+                uid, version = raw["metadata"]["uid"], raw["metadata"]["resourceVersion"]
+                gone.discard(uid)
+                if self._versions.get(uid) != version:
+                    changed.append((uid, version, self._read(raw)))
+        # Removals go first, as a new object may have taken an old one's name.
+        for uid in gone:
+            self._remove(uid)
+        for change in changed:
+            self._put(*change)
+        self._resume_from = page["metadata"]["resourceVersion"]
+        self.synced.set()
+
+    def _follow(self) -> None:
+        query = self._query | {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "resourceVersion": self._resume_from or "",
+            "timeoutSeconds": str(random.randint(WATCH_SECONDS // 2, WATCH_SECONDS)),
+        }
+        # Bookmarks come each minute, so a longer silence is a dead connection.
+        self._stream = self._api.stream(self._kind.path(), query, timeout=90)
+        if self._stopped.is_set():
+            self._stream.interrupt()
+        for event in self._stream:
+            raw = event["object"]
+            if event["type"] == "ERROR":
+                raise ApiError(raw.get("code", 0), raw.get("message", "the watch failed"))
+            version = raw["metadata"]["resourceVersion"]
+            if event["type"] == "DELETED":
+                self._remove(raw["metadata"]["uid"])
+            elif event["type"] != "BOOKMARK":
+                self._put(raw["metadata"]["uid"], version, self._read(raw))
+            self._resume_from = version
+
+    def _read(self, raw: Json) -> View | None:
+        try:
+            return self._parse(raw)
+        except Exception:  # one unreadable object must not hide the others
+            log.exception("skipping %s %s, which can't be read", self._kind.kind, raw["metadata"].get("name"))
+            return None
+
+    def _put(self, uid: str, version: str, view: View | None) -> None:
+        if view is not None:
+            self._on_change(uid, view)
+            self._versions[uid] = version
+
+    def _remove(self, uid: str) -> None:
+        if self._versions.pop(uid, None) is not None:
+            self._on_change(uid, None)

@@ -1,0 +1,13 @@
+"""Names that stand in manifests and stored objects. They never change."""
+
+DRIVER = "gpu.aliquot.dev"
+PARAMETERS_VERSION = "aliquot.dev/v1"
+
+# With this finalizer, kube-controller-manager clears an allocation when its last pod goes.
+DELETE_PROTECTION = "resource.kubernetes.io/delete-protection"
+
+QUOTA_MEMORY = f"{DRIVER}/memory"
+QUOTA_CORES = f"{DRIVER}/cores"
+
+# Every DeviceClass of ours has this selector. It keeps kube-scheduler off the controller's GPUs.
+ALLOCATOR_SELECTOR = f'device.attributes["{DRIVER}"].allocator == "scheduler"'

@@ -1,0 +1,95 @@
+"""What an allocated claim holds. Whoever wrote the allocation, and however badly, it is counted."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from dra_api.amounts import ALL_CORES, MIB
+from dra_api.grant import GpuGrant, Share
+from dra_api.names import DRIVER
+from dra_api.objects.meta import Json, quantity
+from dra_api.objects.node_selector import NodeSelector
+from dra_api.objects.slices import Gpu, qualified
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    request: str
+    pool: str
+    device: str
+    admin: bool = False
+    granted: Share | None = None
+    consumed: tuple[int, int] | None = None  # MiB and cores, where kube-scheduler allocated capacity
+
+    def share(self, gpu: Gpu) -> Share:
+        """What this result holds of `gpu`, the device that it names. With no readable amounts, all of it."""
+        if self.granted:
+            return self.granted
+        memory_mib, cores = self.consumed or (gpu.memory_mib, ALL_CORES)
+        # kube-scheduler records omitted cores as 0, and all of the memory keeps every neighbour out.
+        whole = memory_mib >= gpu.memory_mib and cores in (0, ALL_CORES)
+        return Share(
+            request=self.request,
+            device=self.device,
+            uuid=gpu.uuid,
+            memory_mib=memory_mib,
+            cores=ALL_CORES if whole else cores,
+            whole=whole,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    results: tuple[Result, ...]  # this driver's alone
+    nodes: NodeSelector | None
+    by_controller: bool  # it has a grant, readable or not
+    shares: tuple[tuple[tuple[str, ...], Any], ...]  # requests and GpuShare parameters, where it has none
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Allocation":
+        devices = raw.get("devices", {})
+        ours = [one for one in devices.get("config", ()) if one.get("opaque", {}).get("driver") == DRIVER]
+        grants = [one["opaque"]["parameters"] for one in ours if _is_grant(one)]
+        granted = _granted(grants)
+        results = tuple(
+            _result(one, granted) for one in devices.get("results", ()) if one["driver"] == DRIVER
+        )
+        shares = (
+            () if grants else ((tuple(one.get("requests", ())), one["opaque"]["parameters"]) for one in ours)
+        )
+        return cls(results, NodeSelector.parse(raw.get("nodeSelector")), bool(grants), tuple(shares))
+
+
+def _is_grant(entry: Json) -> bool:
+    parameters = entry["opaque"]["parameters"]
+    return (
+        entry["source"] == "FromClass"
+        and isinstance(parameters, dict)
+        and parameters.get("kind") == "GpuGrant"
+    )
+
+
+def _granted(grants: list[Any]) -> dict[tuple[str, str], Share]:
+    if len(grants) != 1:
+        return {}
+    try:
+        shares = GpuGrant.model_validate(grants[0]).shares
+    except ValidationError:
+        return {}
+    return {(share.request, share.device): share for share in shares}
+
+
+def _result(raw: Json, granted: dict[tuple[str, str], Share]) -> Result:
+    amounts = {qualified(name): quantity(value) for name, value in raw.get("consumedCapacity", {}).items()}
+    memory_mib = math.ceil(amounts.get(qualified("memory"), 0) / MIB)
+    cores = min(ALL_CORES, max(0, math.ceil(amounts.get(qualified("cores"), 0))))
+    return Result(
+        request=raw["request"],
+        pool=raw["pool"],
+        device=raw["device"],
+        admin=raw.get("adminAccess", False),
+        granted=granted.get((raw["request"], raw["device"])),
+        consumed=(memory_mib, cores) if memory_mib > 0 else None,
+    )

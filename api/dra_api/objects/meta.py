@@ -1,0 +1,50 @@
+"""What all objects have in common."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+from kubernetes.utils.quantity import parse_quantity
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Meta:
+    uid: str
+    namespace: str
+    name: str
+    version: str = ""
+    created: str = ""  # RFC 3339 in UTC, so it sorts as text
+    deleting: bool = False
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Meta":
+        meta = raw["metadata"]
+        return cls(
+            uid=meta["uid"],
+            namespace=meta.get("namespace", ""),
+            name=meta["name"],
+            version=meta.get("resourceVersion", ""),
+            created=meta.get("creationTimestamp", ""),
+            deleting="deletionTimestamp" in meta,
+        )
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.namespace, self.name
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+@lru_cache(maxsize=4096)
+def quantity(text: str | int) -> Fraction:
+    """A quantity in Kubernetes' own strict notation. Raises ValueError."""
+    return Fraction(parse_quantity(text))
+
+
+def timestamp(*, micro: bool = False) -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ" if micro else "%Y-%m-%dT%H:%M:%SZ")

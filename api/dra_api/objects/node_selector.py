@@ -1,0 +1,60 @@
+"""Node selectors, as node affinity, volumes and allocations use them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dra_api.objects.meta import Json
+from dra_api.objects.taints import compares
+
+
+class Requirement(NamedTuple):
+    key: str | None  # None for the node's name
+    operator: str
+    values: tuple[str, ...]
+
+    def holds(self, name: str, labels: Mapping[str, str]) -> bool:
+        value = name if self.key is None else labels.get(self.key)
+        match self.operator:
+            case "In" | "NotIn":
+                return (value in self.values) == (self.operator == "In")
+            case "Exists" | "DoesNotExist":
+                return (value is not None) == (self.operator == "Exists")
+            case "Gt" | "Lt":
+                return (
+                    value is not None
+                    and len(self.values) == 1
+                    and compares(self.operator, value, *self.values)
+                )
+        return False
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSelector:
+    terms: tuple[tuple[Requirement, ...], ...]
+
+    @classmethod
+    def parse(cls, raw: Json | None) -> "NodeSelector | None":
+        if raw is None:
+            return None
+        return cls(tuple(_term(term) for term in raw.get("nodeSelectorTerms") or ()))
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        # An empty term matches nothing.
+        return any(term and all(one.holds(name, labels) for one in term) for term in self.terms)
+
+
+def only_node(name: str) -> Json:
+    return {
+        "nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]}]
+    }
+
+
+def _term(raw: Json) -> tuple[Requirement, ...]:
+    return tuple(
+        Requirement(
+            one["key"] if field == "matchExpressions" else None, one["operator"], tuple(one.get("values", ()))
+        )
+        for field in ("matchExpressions", "matchFields")
+        for one in raw.get(field) or ()
+    )

@@ -1,0 +1,29 @@
+"""Nodes: what decides whether a pod can run on one."""
+
+from dataclasses import dataclass
+
+from dra_api.objects.meta import Json, Meta
+from dra_api.objects.pods import Resources, parse_resources
+from dra_api.objects.taints import Taint, parse_taints
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    meta: Meta
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+    allocatable: Resources
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Node":
+        spec, status = raw.get("spec", {}), raw.get("status", {})
+        taints = set(parse_taints(spec.get("taints")))
+        # Kubernetes adds these taints itself, but a moment later.
+        if spec.get("unschedulable"):
+            taints.add(Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"))
+        if not any(
+            one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions", ())
+        ):
+            taints.add(Taint("node.kubernetes.io/not-ready", "", "NoSchedule"))
+        labels = raw["metadata"].get("labels", {})
+        return cls(Meta.parse(raw), labels, tuple(sorted(taints)), parse_resources(status.get("allocatable")))

@@ -1,0 +1,93 @@
+"""Pods: which claims they use, and what they ask of a node."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dra_api.objects.meta import Json, Meta, quantity
+from dra_api.objects.node_selector import NodeSelector
+from dra_api.objects.taints import Toleration, parse_tolerations
+
+Resources = Counter[str]  # in thousandths, by resource name
+
+
+class Refusal(NamedTuple):
+    """The scheduler's latest word on a pod that it could not place."""
+
+    message: str
+    since: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    meta: Meta
+    node: str
+    finished: bool
+    resources: Resources
+    claims: tuple[str, ...] = ()
+    ready_to_schedule: bool = False
+    priority: int = 0
+    node_labels: tuple[tuple[str, str], ...] = ()
+    affinity: NodeSelector | None = None
+    tolerations: tuple[Toleration, ...] = ()
+    volume_claims: tuple[str, ...] = ()
+    started: bool = False
+
+    @classmethod
+    def parse(cls, raw: Json) -> "Pod":
+        meta, spec, status = Meta.parse(raw), raw["spec"], raw.get("status", {})
+        finished = status.get("phase") in ("Succeeded", "Failed")
+        basics = (meta, spec.get("nodeName", ""), finished, _requests(spec))
+        if not spec.get("resourceClaims"):
+            return cls(*basics)  # it matters only for the room that it takes on its node
+        made = {
+            one["name"]: one.get("resourceClaimName", "") for one in status.get("resourceClaimStatuses", ())
+        }
+        claims = [one.get("resourceClaimName") or made.get(one["name"]) for one in spec["resourceClaims"]]
+        affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+        return cls(
+            *basics,
+            claims=tuple(dict.fromkeys(name for name in claims if name)),
+            ready_to_schedule=not (
+                None in claims or spec.get("schedulingGates") or finished or meta.deleting
+            ),
+            priority=spec.get("priority", 0),
+            node_labels=tuple(spec.get("nodeSelector", {}).items()),
+            affinity=NodeSelector.parse(affinity.get("requiredDuringSchedulingIgnoredDuringExecution")),
+            tolerations=parse_tolerations(spec.get("tolerations")),
+            volume_claims=_volume_claims(meta, spec),
+            started=status.get("phase", "Pending") != "Pending",
+        )
+
+
+def parse_resources(raw: Json | None) -> Resources:
+    return Counter({name: math.ceil(quantity(value) * 1000) for name, value in (raw or {}).items()})
+
+
+def _requests(spec: Json) -> Resources:
+    """The pod's effective requests, as kube-scheduler works them out."""
+
+    def of(owner: Json) -> Resources:
+        return parse_resources(owner.get("resources", {}).get("requests"))
+
+    sidecars: Resources = Counter()
+    peak: Resources = Counter()
+    for container in spec.get("initContainers", ()):
+        peak |= sidecars + of(container)
+        if container.get("restartPolicy") == "Always":
+            sidecars += of(container)
+    total = sum((of(container) for container in spec["containers"]), sidecars) | peak
+    for name, amount in of(spec).items():  # the pod's own requests replace its containers'
+        total[name] = amount
+    return total + parse_resources(spec.get("overhead")) + Counter(pods=1000)
+
+
+def _volume_claims(meta: Meta, spec: Json) -> tuple[str, ...]:
+    return tuple(
+        f"{meta.name}-{volume['name']}"
+        if "ephemeral" in volume
+        else volume["persistentVolumeClaim"]["claimName"]
+        for volume in spec.get("volumes", ())
+        if "ephemeral" in volume or "persistentVolumeClaim" in volume
+    )

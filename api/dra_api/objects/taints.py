@@ -1,0 +1,56 @@
+"""Taints and tolerations, which nodes and devices use alike."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dra_api.objects.meta import Json
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+
+
+class Toleration(NamedTuple):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
+            return False
+        if self.operator in ("Gt", "Lt"):
+            return compares(self.operator, taint.value, self.value)
+        return self.operator == "Exists" or self.value == taint.value
+
+
+def compares(operator: str, value: str, bound: str) -> bool:
+    """The operators Gt and Lt, which hold only between integers."""
+    try:
+        return int(value) > int(bound) if operator == "Gt" else int(value) < int(bound)
+    except ValueError:
+        return False
+
+
+def parse_taints(raw: list[Json] | None) -> tuple[Taint, ...]:
+    """Keeps only the taints that forbid scheduling."""
+    return tuple(
+        Taint(taint["key"], taint.get("value", ""), taint["effect"])
+        for taint in raw or ()
+        if taint["effect"] in ("NoSchedule", "NoExecute")
+    )
+
+
+def parse_tolerations(raw: list[Json] | None) -> tuple[Toleration, ...]:
+    return tuple(
+        Toleration(**{key: one[key] for key in Toleration._fields if key in one}) for one in raw or ()
+    )
+
+
+def untolerated(taints: Iterable[Taint], tolerations: tuple[Toleration, ...]) -> Taint | None:
+    return next((taint for taint in taints if not any(one.tolerates(taint) for one in tolerations)), None)

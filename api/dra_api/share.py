@@ -1,0 +1,99 @@
+"""GpuShare: what a claim or a DeviceClass asks for. Decoding is strict, and reports every problem at once."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationError
+from pydantic_core import ErrorDetails
+
+from dra_api.amounts import Memory, parse_cores, parse_memory, shown
+from dra_api.errors import AliquotError
+from dra_api.names import PARAMETERS_VERSION
+
+Priority = Literal["normal", "high"]
+Placement = Literal["binpack", "spread"]
+
+_HEADER = {"apiVersion": PARAMETERS_VERSION, "kind": "GpuShare"}
+_OTHER_PROJECTS_NAMES = {"gpumem": "memory", "mem": "memory", "vram": "memory", "compute": "cores"}
+
+
+class InvalidParameters(AliquotError):
+    """Each problem starts with its field's path."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.problems = tuple(problem if problem[-1] in ".?" else f"{problem}." for problem in problems)
+        super().__init__(" ".join(self.problems))
+
+
+def _flag(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "false"):
+        raise ValueError(f"{shown(value)} is not valid. Write true or false")
+    return word == "true"
+
+
+def _word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _no_swap(swap: bool) -> bool:
+    if swap:
+        raise ValueError("swapping to host RAM is not available in this release. Remove the field")
+    return swap
+
+
+class GpuShare(BaseModel):
+    """Amounts are per GPU. None means omitted, so that entries can merge field by field."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    memory: Annotated[Memory | None, PlainValidator(parse_memory)] = None
+    cores: Annotated[int | None, PlainValidator(parse_cores)] = None
+    burst: Annotated[bool | None, PlainValidator(_flag)] = None
+    priority: Annotated[Priority | None, BeforeValidator(_word)] = None
+    placement: Annotated[Placement | None, BeforeValidator(_word)] = None
+    swap: Annotated[bool | None, PlainValidator(_flag), AfterValidator(_no_swap)] = None
+
+    def over(self, earlier: "GpuShare") -> "GpuShare":
+        return earlier.model_copy(update={name: value for name, value in self if value is not None})
+
+
+def parse_share(parameters: object, path: str) -> GpuShare:
+    """Decodes opaque parameters that stand at `path` in their object. Raises InvalidParameters."""
+    if not isinstance(parameters, Mapping):
+        raise InvalidParameters([f"{path}: expected a GpuShare, with apiVersion, kind and memory"])
+    if parameters.get("kind") == "GpuGrant":
+        raise InvalidParameters([f"{path}.kind: only the controller writes a GpuGrant. Write a GpuShare"])
+    problems = [
+        f"{path}.{key}: {shown(parameters[key]) + ' is not known' if key in parameters else 'missing'}. "
+        f"Write {key}: {expected}"
+        for key, expected in _HEADER.items()
+        if parameters.get(key) != expected
+    ]
+    fields = {key: value for key, value in parameters.items() if key not in _HEADER}
+    try:
+        share = GpuShare.model_validate(fields)
+    except ValidationError as error:
+        problems += [f"{path}.{str(detail['loc'][0])[:40]}: {_problem(detail)}" for detail in error.errors()]
+    if problems:
+        raise InvalidParameters(problems)
+    return share
+
+
+def _problem(detail: ErrorDetails) -> str:
+    context: dict[str, Any] = detail.get("ctx", {})
+    if detail["type"] == "extra_forbidden":
+        return f"unknown field. {_likely_field(str(detail['loc'][0]))}"
+    if detail["type"] == "literal_error":
+        return f"{shown(detail['input'])} is not valid. Write {context['expected']}"
+    return str(context.get("error", detail["msg"]))
+
+
+def _likely_field(written: str) -> str:
+    names = {name: name for name in GpuShare.model_fields} | _OTHER_PROJECTS_NAMES
+    word = written.lower().rpartition("/")[2]
+    likely = difflib.get_close_matches(word, names, n=1) or [name for name in names if name in word]
+    if likely:
+        return f"Did you mean {names[likely[0]]}?"
+    return f"The fields are {', '.join(GpuShare.model_fields)}"
