@@ -1,0 +1,162 @@
+/* Graphs. Nodes run in the order of their adding. Their memory is taken at upload or launch, and kept until a trim. */
+#include <stdlib.h>
+
+#include "driver.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+struct CUgraphNode_st {
+    CUgraphNodeType type;
+    uint64_t ns, size;
+    struct block *block;
+    bool reused;
+    CUgraphNode next;
+};
+
+struct CUgraph_st {
+    CUgraphNode first, last;
+};
+
+struct CUgraphExec_st {
+    struct CUgraph_st copy;
+    bool frees_on_launch;
+};
+
+static CUresult add_node(CUgraph graph, struct CUgraphNode_st node, CUgraphNode *added) {
+    node.next = NULL;
+    *(*added = malloc(sizeof node)) = node;
+    *(graph->last ? &graph->last->next : &graph->first) = *added;
+    return graph->last = *added, CUDA_SUCCESS;
+}
+
+static void clear(CUgraph graph) {
+    for (CUgraphNode node = graph->first, next; node; node = next) next = node->next, free(node);
+}
+
+CUresult add_kernel_node(CUgraph graph, uint64_t ns, CUgraphNode *added) {
+    return add_node(graph, (struct CUgraphNode_st){.type = CU_GRAPH_NODE_TYPE_KERNEL, .ns = ns}, added);
+}
+
+/* As in the real driver, an allocation takes over the address of one that the graph has freed. */
+CUresult add_alloc_node(CUgraph graph, struct device *device, uint64_t size, CUdeviceptr *address, CUgraphNode *added) {
+    if (!device) return CUDA_ERROR_NOT_SUPPORTED;
+    struct block *block = NULL;
+    for (CUgraphNode node = graph->first; node && !block; node = node->next)
+        if (node->type == CU_GRAPH_NODE_TYPE_MEM_FREE && !node->reused && node->block->size == round_up(size, PAGE))
+            node->reused = true, block = node->block;
+    if (!block) block = new_block(POOLED, round_up(size, PAGE));
+    block->pool = &device->graph_pool, block->live = false;
+    *address = address_of(block);
+    return add_node(graph, (struct CUgraphNode_st){.type = CU_GRAPH_NODE_TYPE_MEM_ALLOC, .size = size, .block = block}, added);
+}
+
+CUresult add_free_node(CUgraph graph, CUdeviceptr address, CUgraphNode *added) {
+    struct block *block = block_at(address);
+    if (!block || block->kind != POOLED || !block->pool->device || block->pool != &block->pool->device->graph_pool)
+        return CUDA_ERROR_INVALID_VALUE;
+    return add_node(graph, (struct CUgraphNode_st){.type = CU_GRAPH_NODE_TYPE_MEM_FREE, .block = block}, added);
+}
+
+EXPORT CUresult cuGraphCreate(CUgraph *graph, unsigned flags) { return *graph = calloc(1, sizeof **graph), CUDA_SUCCESS; }
+EXPORT CUresult cuGraphDestroy(CUgraph graph) { return clear(graph), free(graph), CUDA_SUCCESS; }
+EXPORT CUresult cuGraphExecDestroy(CUgraphExec exec) { return clear(&exec->copy), free(exec), CUDA_SUCCESS; }
+
+EXPORT CUresult cuGraphAddKernelNode_v2(CUgraphNode *added, CUgraph graph, const CUgraphNode *after, size_t count,
+                                        const CUDA_KERNEL_NODE_PARAMS *kernel) {
+    uint64_t ns;
+    TRY(kernel_time(kernel->func, kernel->kernelParams, &ns));
+    return add_kernel_node(graph, ns, added);
+}
+
+EXPORT CUresult cuGraphAddMemAllocNode(CUgraphNode *added, CUgraph graph, const CUgraphNode *after, size_t count,
+                                       CUDA_MEM_ALLOC_NODE_PARAMS *alloc) {
+    struct device *device;
+    TRY(find_device(alloc->poolProps.location.id, &device));
+    LOCKED;
+    return add_alloc_node(graph, device, alloc->bytesize, &alloc->dptr, added);
+}
+
+EXPORT CUresult cuGraphAddMemFreeNode(CUgraphNode *added, CUgraph graph, const CUgraphNode *after, size_t count,
+                                      CUdeviceptr address) {
+    LOCKED;
+    return add_free_node(graph, address, added);
+}
+
+EXPORT CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
+    size_t found = 0;
+    if (!graph) return CUDA_ERROR_INVALID_VALUE;
+    for (CUgraphNode node = graph->first; node && (!nodes || found < *count); node = node->next, found++)
+        if (nodes) nodes[found] = node;
+    return *count = found, CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType *type) { return *type = node->type, CUDA_SUCCESS; }
+
+EXPORT CUresult cuGraphMemAllocNodeGetParams(CUgraphNode node, CUDA_MEM_ALLOC_NODE_PARAMS *alloc) {
+    if (node->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) return CUDA_ERROR_INVALID_VALUE;
+    *alloc = (CUDA_MEM_ALLOC_NODE_PARAMS){.bytesize = node->size, .dptr = address_of(node->block)};
+    alloc->poolProps.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    alloc->poolProps.location = (CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, ordinal_of(node->block->pool->device)};
+    return CUDA_SUCCESS;
+}
+
+/* Grows the card's graph memory to the most that the graph holds at once. */
+static CUresult upload(CUgraphExec exec) {
+    int64_t held = 0;
+    for (CUgraphNode node = exec->copy.first; node; node = node->next) {
+        if (node->type == CU_GRAPH_NODE_TYPE_MEM_FREE) held -= node->block->size;
+        if (node->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC) continue;
+        held += node->block->live ? 0 : node->block->size;
+        TRY(grow_pool(node->block->pool, node->block->pool->used + held));
+    }
+    return CUDA_SUCCESS;
+}
+
+static CUresult upload_locked(CUgraphExec exec) {
+    LOCKED;
+    return upload(exec);
+}
+
+static CUresult play(CUgraphExec exec, uint64_t *ns) {
+    LOCKED;
+    for (CUgraphNode node = exec->copy.first; node; node = node->next) {
+        if (node->type != CU_GRAPH_NODE_TYPE_MEM_ALLOC || !node->block->live) continue;
+        if (!exec->frees_on_launch) return CUDA_ERROR_INVALID_VALUE;
+        free_to_pool(node->block);
+    }
+    TRY(upload(exec));
+    for (CUgraphNode node = exec->copy.first; node; node = node->next) {
+        *ns += node->ns;
+        if (node->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) node->block->live = true, node->block->pool->used += node->block->size;
+        if (node->type == CU_GRAPH_NODE_TYPE_MEM_FREE && node->block->live) free_to_pool(node->block);
+    }
+    return CUDA_SUCCESS;
+}
+
+static CUresult launch(CUgraphExec exec, CUstream stream) {
+    uint64_t ns = 0;
+    if (!exec) return CUDA_ERROR_INVALID_VALUE;
+    if (capturing(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    TRY(play(exec, &ns));
+    return run_work(ns);
+}
+
+EXPORT CUresult cuGraphInstantiateWithFlags(CUgraphExec *exec, CUgraph graph, unsigned long long flags) {
+    CUgraphNode added;
+    if (!graph) return CUDA_ERROR_INVALID_VALUE;
+    (*exec = calloc(1, sizeof **exec))->frees_on_launch = flags & CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    for (CUgraphNode node = graph->first; node; node = node->next) add_node(&(*exec)->copy, *node, &added);
+    return CUDA_SUCCESS;
+}
+
+static CUresult instantiate(CUgraphExec *exec, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *options) {
+    options->result_out = CUDA_GRAPH_INSTANTIATE_ERROR;
+    TRY(cuGraphInstantiateWithFlags(exec, graph, options->flags));
+    if (options->flags & CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD) TRY(upload_locked(*exec));
+    return options->result_out = CUDA_GRAPH_INSTANTIATE_SUCCESS, CUDA_SUCCESS;
+}
+
+WITH_PTSZ(cuGraphInstantiateWithParams, (CUgraphExec * exec, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *options),
+          instantiate(exec, graph, options))
+WITH_PTSZ(cuGraphUpload, (CUgraphExec exec, CUstream stream), exec ? upload_locked(exec) : CUDA_ERROR_INVALID_VALUE)
+WITH_PTSZ(cuGraphLaunch, (CUgraphExec exec, CUstream stream), launch(exec, stream))

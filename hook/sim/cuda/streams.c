@@ -1,0 +1,142 @@
+/* Streams and capture. All of a process's streams on a card feed one queue, so its kernels never overlap. */
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "driver.h"
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+struct CUstream_st {
+    _Atomic(CUgraph) graph;
+    CUstreamCaptureMode mode;
+    pthread_t capturer;
+    _Atomic bool invalidated;
+    CUstream next_capturing;
+    CUcontext context;
+};
+
+static _Atomic(CUstream) captures;
+static __thread CUstreamCaptureMode thread_mode;
+static __thread struct CUstream_st per_thread_stream;
+
+static CUstream own(CUstream stream) {
+    return stream == CU_STREAM_PER_THREAD ? &per_thread_stream : stream == CU_STREAM_LEGACY ? NULL : stream;
+}
+
+CUgraph capturing(CUstream stream) { return own(stream) ? own(stream)->graph : NULL; }
+
+CUresult stream_context(CUstream stream, CUcontext *context) {
+    if (!own(stream) || !own(stream)->context) return current_context(context);
+    return *context = own(stream)->context, CUDA_SUCCESS;
+}
+
+/* A call that might synchronise is refused during a capture, and ruins that capture. */
+CUresult check_safe_in_capture(void) {
+    if (!captures || thread_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_SUCCESS;
+    LOCKED;
+    for (CUstream stream = captures; stream; stream = stream->next_capturing) {
+        bool forbids = pthread_equal(stream->capturer, pthread_self())
+                           ? stream->mode != CU_STREAM_CAPTURE_MODE_RELAXED
+                           : stream->mode == CU_STREAM_CAPTURE_MODE_GLOBAL && thread_mode == stream->mode;
+        if (forbids) return stream->invalidated = true, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult run_work(uint64_t ns) {
+    CUcontext context;
+    TRY(current_context(&context));
+    struct device *device = context->device;
+    while (ns) {
+        uint64_t oldest;
+        {
+            LOCKED;
+            uint64_t *place = &device->queue[device->launches % QUEUE_DEPTH];
+            if (work_is_done(device->card, device->client, *place)) {
+                *place = submit_work(device->card, device->client, ns);
+                device->launches++;
+                break;
+            }
+            oldest = device->queue[(device->launches + 15) % QUEUE_DEPTH]; /* wake with room for a few */
+        }
+        wait_for_work(device->card, device->client, oldest);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult synchronize(void) {
+    CUcontext context;
+    TRY(current_context(&context));
+    wait_for_work(context->device->card, context->device->client, context->device->client->submitted_ns);
+    LOCKED;
+    return shrink_pools(), CUDA_SUCCESS;
+}
+
+static CUresult synchronize_stream(CUstream stream) {
+    if (capturing(stream)) return own(stream)->invalidated = true, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    TRY(check_safe_in_capture());
+    return synchronize();
+}
+
+static CUresult query_stream(void) {
+    CUcontext context;
+    TRY(current_context(&context));
+    TRY(check_safe_in_capture());
+    struct client *client = context->device->client;
+    return work_is_done(context->device->card, client, client->submitted_ns) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+static CUresult begin_capture(CUstream stream, CUstreamCaptureMode mode) {
+    CUgraph graph;
+    if (!(stream = own(stream))) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    if (stream->graph) return CUDA_ERROR_ILLEGAL_STATE;
+    TRY(cuGraphCreate(&graph, 0));
+    LOCKED;
+    *stream = (struct CUstream_st){graph, mode, pthread_self(), false, captures, stream->context};
+    return captures = stream, CUDA_SUCCESS;
+}
+
+static CUresult end_capture(CUstream stream, CUgraph *graph) {
+    if (!capturing(stream)) return CUDA_ERROR_ILLEGAL_STATE;
+    LOCKED;
+    stream = own(stream);
+    if (captures == stream) captures = stream->next_capturing;
+    for (CUstream other = captures; other; other = other->next_capturing)
+        if (other->next_capturing == stream) other->next_capturing = stream->next_capturing;
+    *graph = stream->invalidated ? NULL : stream->graph;
+    stream->graph = NULL;
+    return stream->invalidated ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+static CUresult capture_status(CUstream stream, CUstreamCaptureStatus *status) {
+    *status = !capturing(stream)         ? CU_STREAM_CAPTURE_STATUS_NONE
+              : own(stream)->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                         : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    CUcontext context;
+    TRY(current_context(&context));
+    return (*stream = calloc(1, sizeof **stream))->context = context, CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuStreamDestroy_v2(CUstream stream) {
+    CUgraph abandoned;
+    if (!stream || stream != own(stream)) return CUDA_ERROR_INVALID_HANDLE;
+    return end_capture(stream, &abandoned), free(stream), CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode previous = thread_mode;
+    return thread_mode = *mode, *mode = previous, CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuCtxSynchronize(void) { return synchronize_stream(NULL); }
+EXPORT CUresult cuCtxSynchronize_v2(CUcontext context) { return synchronize_stream(NULL); }
+WITH_PTSZ(cuStreamSynchronize, (CUstream stream), synchronize_stream(stream))
+WITH_PTSZ(cuStreamQuery, (CUstream stream), query_stream())
+WITH_PTSZ(cuStreamBeginCapture_v2, (CUstream stream, CUstreamCaptureMode mode), begin_capture(stream, mode))
+WITH_PTSZ(cuStreamEndCapture, (CUstream stream, CUgraph *graph), end_capture(stream, graph))
+WITH_PTSZ(cuStreamIsCapturing, (CUstream stream, CUstreamCaptureStatus *status), capture_status(stream, status))
+WITH_PTSZ(cuStreamGetCtx, (CUstream stream, CUcontext *context), stream_context(stream, context))

@@ -1,0 +1,126 @@
+/* Opens the node that dra_hook.simulator laid out, and keeps account of its cards' memory. */
+#define _GNU_SOURCE
+#include "node.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define CONTAINER_FOLDER "/.aliquot-sim"
+#define BYTES_MASK ((1ull << 48) - 1)
+
+struct node node;
+static struct card_state *states;
+static int state_file = -1; /* never closed: closing any descriptor of the file would drop the process's locks */
+
+static bool has_device_nodes(const struct card *card) {
+    char path[32];
+    snprintf(path, sizeof path, "/dev/nvidia%u", card->minor);
+    return access(path, F_OK) == 0 && access("/dev/nvidiactl", F_OK) == 0;
+}
+
+static bool read_card(FILE *file, struct card *card) {
+    int fields = fscanf(file, " gpu %40s %u %u %" SCNu64 " %" SCNu64 " %" SCNu64 " %u %u %u.%u %u %u %63[^\n]",
+                        card->uuid, &card->minor, &card->bus, &card->total, &card->reserved, &card->context_cost,
+                        &card->multiprocessors, &card->threads_per_multiprocessor, &card->major_version,
+                        &card->minor_version, &card->architecture, &card->reports_memory, card->name);
+    snprintf(card->bus_id, sizeof card->bus_id, "0000:%02X:00.0", card->bus & 0xff);
+    return fields == 13;
+}
+
+static void load_node(void) {
+    const char *named = getenv("ALIQUOT_SIM_DIR");
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/state", named ? named : CONTAINER_FOLDER);
+    size_t size = MAX_CARDS * sizeof *states;
+    if ((state_file = open(path, O_RDWR | O_CLOEXEC)) < 0 || ftruncate(state_file, size) != 0) return;
+    void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, state_file, 0);
+    snprintf(path, sizeof path, "%s/hardware", named ? named : CONTAINER_FOLDER);
+    FILE *file = mapped == MAP_FAILED ? NULL : fopen(path, "re");
+    if (!file) return;
+    if (fscanf(file, "driver %31s %u %u %u %u %u", node.driver_version, &node.sample_ms, &node.noise_percent,
+               &node.per_process_samples, &node.allocation_us, &node.context_ms) == 6) {
+        states = mapped;
+        for (int index = 0; index < MAX_CARDS && read_card(file, &node.cards[node.card_count]); index++) {
+            node.cards[node.card_count].state = &states[index];
+            /* A container reaches only the cards whose device nodes it was given. */
+            if (named || has_device_nodes(&node.cards[node.card_count])) node.card_count++;
+        }
+    }
+    fclose(file);
+}
+
+bool open_node(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_node);
+    return states != NULL;
+}
+
+static struct flock lock_of(const struct client *client) {
+    return (struct flock){.l_type = F_WRLCK, .l_start = (char *)client - (char *)states, .l_len = 1};
+}
+
+int client_pid(const struct client *client) {
+    /* The holder's lock is a classic one, which carries its PID. Asking this way finds our own too. */
+    struct flock lock = lock_of(client);
+    return fcntl(state_file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK ? lock.l_pid : -1;
+}
+
+struct client *join_card(struct card *card) {
+    for (uint32_t index = 0; index < MAX_CLIENTS; index++) {
+        struct client *client = &card->state->clients[index];
+        struct flock lock = lock_of(client);
+        if (fcntl(state_file, F_SETLK, &lock) != 0) continue;
+        client->memory = (client->memory | BYTES_MASK) + 1;
+        client->contexts = 0;
+        lock_timeline(card);
+        client->submitted_ns = client->sampled_ns = client->done_ns;
+        for (int i = 0; i < MAX_SAMPLES; i++)
+            if (card->state->samples[i].client == index) card->state->samples[i].end_ns = 0;
+        if (card->state->client_count <= index) card->state->client_count = index + 1;
+        unlock_timeline(card);
+        return client;
+    }
+    return NULL;
+}
+
+uint64_t client_memory(const struct client *client) { return client->memory & BYTES_MASK; }
+
+static uint64_t used_memory(const struct card *card) {
+    uint64_t used = card->reserved;
+    for (uint32_t i = 0, count = card->state->client_count; i < count; i++)
+        used += client_memory(&card->state->clients[i]);
+    return used;
+}
+
+uint64_t card_free_memory(struct card *card) {
+    for (uint32_t i = 0, count = card->state->client_count; i < count; i++) {
+        struct client *client = &card->state->clients[i];
+        uint64_t seen = client->memory;
+        if ((seen & BYTES_MASK) && client_pid(client) < 0)
+            atomic_compare_exchange_strong(&client->memory, &seen, seen & ~BYTES_MASK);
+    }
+    uint64_t used = used_memory(card);
+    return used < card->total ? card->total - used : 0;
+}
+
+bool take_memory(struct card *card, struct client *client, uint64_t bytes) {
+    if (bytes > card->total) return false;
+    if (node.allocation_us) sleep_ns(node.allocation_us * 1000ull);
+    if (used_memory(card) + bytes > card->total && card_free_memory(card) < bytes) return false;
+    do {
+        client->memory += bytes;
+        if (used_memory(card) <= card->total) return true;
+        client->memory -= bytes;
+        sched_yield();
+    } while (card_free_memory(card) >= bytes);
+    return false;
+}
+
+void return_memory(struct client *client, uint64_t bytes) { client->memory -= bytes; }
