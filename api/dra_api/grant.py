@@ -23,6 +23,7 @@ class Share(BaseModel):
     memory_mib: int = Field(alias="memoryMiB", gt=0, strict=True)
     cores: int = Field(ge=0, le=ALL_CORES, strict=True)
     whole: bool = False
+    whole_by_default: bool = Field(False, alias="wholeByDefault")  # because nothing named an amount of memory
     burst: bool = False
     priority: Priority = "normal"
 
@@ -42,7 +43,7 @@ class GpuGrant(BaseModel):
 
 
 def grant_config(shares: tuple[Share, ...]) -> dict[str, Any]:
-    """The entry for `status.allocation.devices.config`. Tenants' entries are FromClaim, so none can pass for it."""
+    """For `status.allocation.devices.config`. Tenants' entries are FromClaim, so none can pass for it."""
     grant = GpuGrant(api_version="aliquot.dev/v1", kind="GpuGrant", shares=shares)
     parameters = grant.model_dump(mode="json", exclude_defaults=True)
     return {"source": "FromClass", "opaque": {"driver": DRIVER, "parameters": parameters}}

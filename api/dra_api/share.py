@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationError
 from pydantic_core import ErrorDetails
 
-from dra_api.amounts import Memory, parse_cores, parse_memory, shown
+from dra_api.amounts import ALL_CORES, ALL_MEMORY, Memory, parse_cores, parse_memory, shown
 from dra_api.errors import AliquotError
+from dra_api.fit import Need
 from dra_api.names import PARAMETERS_VERSION
 
 Priority = Literal["normal", "high"]
@@ -54,6 +55,13 @@ class GpuShare(BaseModel):
     priority: Annotated[Priority | None, BeforeValidator(_word)] = None
     placement: Annotated[Placement | None, BeforeValidator(_word)] = None
     swap: Annotated[bool | None, PlainValidator(_flag), AfterValidator(_no_swap)] = None
+
+    def need(self, capacity_mib: int) -> Need:
+        """What this takes of a GPU with that much memory."""
+        memory_mib = (self.memory or ALL_MEMORY).of(capacity_mib)
+        if memory_mib == capacity_mib and self.cores in (None, ALL_CORES):
+            return Need(memory_mib, ALL_CORES, whole=True)
+        return Need(memory_mib, self.cores or 0)
 
     def over(self, earlier: "GpuShare") -> "GpuShare":
         return earlier.model_copy(update={name: value for name, value in self if value is not None})

@@ -1,6 +1,6 @@
 """List-and-watch that outlives expired versions, dropped connections and API server restarts.
 
-The client's own Watch never relists, and its informer has no backoff, read timeout or signal that it has synced.
+The client's own Watch never relists, and its informer has no backoff, read timeout or sign of having synced.
 """
 
 import logging

@@ -43,7 +43,7 @@ class Meta:
 @lru_cache(maxsize=4096)
 def quantity(text: str | int) -> Fraction:
     """A quantity in Kubernetes' own strict notation. Raises ValueError."""
-    return Fraction(parse_quantity(text))
+    return Fraction(parse_quantity(text))  # type: ignore[no-untyped-call]
 
 
 def timestamp(*, micro: bool = False) -> str:

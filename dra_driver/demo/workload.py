@@ -1,0 +1,113 @@
+"""A GPU program for demos and tests. It needs only cuda-bindings and pynvml, and knows nothing of Aliquot.
+
+Each argument is a step, and prints one line of JSON:
+  report         the memory that CUDA and NVML show
+  allocate=MIB   one allocation, which is kept
+  fill           as much as can be allocated, which is kept
+  work=SECONDS   kernels completed each second, after a warm-up
+  hold           waits to be stopped
+"""
+
+import ctypes
+import json
+import signal
+import sys
+import time
+from typing import Any
+
+import pynvml
+from cuda.bindings import driver as cuda
+
+MIB = 1 << 20
+KERNEL_UNITS = 1_000_000
+WARM_UP_SECONDS = 2
+# n dependent additions. The store, which never happens, keeps the compiler from dropping them.
+WORK_PTX = b"""
+.version 6.0
+.target sm_35
+.address_size 64
+.visible .global .f32 sink;
+.visible .entry work(.param .u64 n) {
+    .reg .u64 left; .reg .f32 sum; .reg .pred more, never;
+    ld.param.u64 left, [n];
+    mov.f32 sum, 1.0;
+again:
+    setp.ne.u64 more, left, 0;
+    @more fma.rn.f32 sum, sum, 0.5, 1.0;
+    @more sub.u64 left, left, 1;
+    @more bra again;
+    setp.lt.f32 never, sum, 0.0;
+    @never st.global.f32 [sink], sum;
+    ret;
+}
+\0"""
+
+
+def checked(answer: tuple[Any, ...]) -> Any:
+    if answer[0] != cuda.CUresult.CUDA_SUCCESS:
+        sys.exit(f"CUDA failed with {answer[0].name}")
+    return answer[1] if len(answer) == 2 else answer[1:]
+
+
+def report() -> dict[str, object]:
+    free, total = checked(cuda.cuMemGetInfo())
+    digits = bytes(checked(cuda.cuDeviceGetUuid(0)).bytes).hex()
+    pynvml.nvmlInit()
+    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    card = next(one for one in cards if pynvml.nvmlDeviceGetUUID(one).replace("-", "").endswith(digits))
+    memory = pynvml.nvmlDeviceGetMemoryInfo(card)
+    return {
+        "gpus": checked(cuda.cuDeviceGetCount()),
+        "uuid": pynvml.nvmlDeviceGetUUID(card),
+        "cuda_total_mib": total // MIB,
+        "cuda_free_mib": free // MIB,
+        "nvml_total_mib": memory.total // MIB,
+        "nvml_used_mib": memory.used // MIB,
+    }
+
+
+def allocate(mib: str) -> dict[str, object]:
+    return {"asked_mib": int(mib), "result": cuda.cuMemAlloc(int(mib) * MIB)[0].name}
+
+
+def fill() -> dict[str, object]:
+    taken = 0
+    while step := checked(cuda.cuMemGetInfo())[0] // (2 * MIB) * 2:
+        checked(cuda.cuMemAlloc(step * MIB))
+        taken += step
+    return {"allocated_mib": taken, **report()}
+
+
+def work(seconds: str) -> dict[str, object]:
+    kernel = checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(WORK_PTX)), b"work"))
+
+    def rate(duration: float) -> float:
+        began, done = time.monotonic(), 0
+        while time.monotonic() - began < duration:
+            for _ in range(20):
+                arguments = ((KERNEL_UNITS,), (ctypes.c_uint64,))
+                checked(cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, arguments, 0))
+            checked(cuda.cuCtxSynchronize())
+            done += 20
+        return done / (time.monotonic() - began)
+
+    rate(WARM_UP_SECONDS)
+    return {"kernels_per_second": round(rate(float(seconds)), 1)}
+
+
+def main(steps: list[str]) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as a container's first process, it has no default
+    checked(cuda.cuInit(0))
+    checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(0))))
+    actions: dict[str, Any] = {"report": report, "allocate": allocate, "fill": fill, "work": work}
+    for step in steps:
+        name, *arguments = step.split("=")
+        if name == "hold":
+            signal.pause()
+        if name not in actions:
+            sys.exit(f"{step} is not a step.\n{__doc__}")
+        print(json.dumps({"step": name, **actions[name](*arguments)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,42 @@
+/* Calls into the driver that the application loaded. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "abi/cuda.h"
+#include "abi/nvml.h"
+
+#define WRAP(name, parameters) __attribute__((visibility("default"))) RESULT name parameters;
+#define CALL(name, parameters) RESULT name parameters;
+#include "entry_points.h"
+
+enum entry_point {
+#define WRAP(name, parameters) ENTRY_##name,
+#define CALL WRAP
+#include "entry_points.h"
+    ENTRY_COUNT
+};
+
+extern void *real_functions[ENTRY_COUNT];
+
+/* Never NULL: where the driver lacks the function, a stand-in answers that it was not found. */
+void *find_real(enum entry_point);
+
+/* NULL until its first use. The driver is never unloaded after that, so no ordering is needed. */
+#define KNOWN_REAL(name) ((__typeof__(&name))__atomic_load_n(&real_functions[ENTRY_##name], __ATOMIC_RELAXED))
+#define REAL(name) (KNOWN_REAL(name) ?: (__typeof__(&name))find_real(ENTRY_##name))
+
+#define TRY(call) \
+    do { \
+        CUresult failure = (call); \
+        if (failure != CUDA_SUCCESS) return failure; \
+    } while (0)
+
+/* In a _ptsz function, stream 0 is the thread's own. */
+#define PER_THREAD(stream) ((stream) ?: CU_STREAM_PER_THREAD)
+
+static inline bool is_capturing(CUstream stream) {
+    CUstreamCaptureStatus status;
+    return stream && REAL(cuStreamIsCapturing)(stream, &status) == CUDA_SUCCESS &&
+           status != CU_STREAM_CAPTURE_STATUS_NONE;
+}

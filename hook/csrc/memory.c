@@ -1,0 +1,54 @@
+/* Plain, pitched and managed memory. A pointer that we don't know goes to the driver as it is. */
+#include "records.h"
+
+#define PITCH_STEP 512
+
+CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size) {
+    struct record record;
+    TRY(in_current_context(&record, POINTERS, EXACT, size));
+    return ALLOCATE(&record, REAL(cuMemAlloc_v2)(address, size), *address);
+}
+
+CUresult cuMemAlloc(CUdeviceptr_v1 *address, unsigned size) {
+    struct record record;
+    TRY(in_current_context(&record, POINTERS, EXACT, size));
+    return ALLOCATE(&record, REAL(cuMemAlloc)(address, size), *address);
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
+    struct record record;
+    TRY(in_current_context(&record, POINTERS, MANAGED, size));
+    return ALLOCATE(&record, REAL(cuMemAllocManaged)(address, size, flags), *address);
+}
+
+/* The pitch is known only afterwards. If it is not the usual one, the charge follows it. */
+static uint64_t with_pitch(struct record *record, uint64_t bytes, uint64_t address) {
+    if (record->gpu && bytes != record->bytes) {
+        impose(record->gpu, round_up(bytes, PAGE), EXACT);
+        give_back(record->gpu, round_up(record->bytes, PAGE), EXACT);
+        record->bytes = bytes;
+    }
+    return address;
+}
+
+#define PITCHED(name, pointer_type, size_type) \
+    CUresult name(pointer_type *address, size_type *pitch, size_type width, size_type height, unsigned element) { \
+        struct record record; \
+        TRY(in_current_context(&record, POINTERS, EXACT, times(round_up(width, PITCH_STEP), height))); \
+        return ALLOCATE(&record, REAL(name)(address, pitch, width, height, element), \
+                        with_pitch(&record, times(*pitch, height), *address)); \
+    }
+
+PITCHED(cuMemAllocPitch, CUdeviceptr_v1, unsigned)
+PITCHED(cuMemAllocPitch_v2, CUdeviceptr, size_t)
+
+CUresult cuMemFree(CUdeviceptr_v1 address) { return RELEASE(POINTERS, address, REAL(cuMemFree)(address)); }
+CUresult cuMemFree_v2(CUdeviceptr address) { return RELEASE(POINTERS, address, REAL(cuMemFree_v2)(address)); }
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    return RELEASE(POINTERS, address, REAL(cuMemFreeAsync)(address, stream));
+}
+
+CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream) {
+    return RELEASE(POINTERS, address, REAL(cuMemFreeAsync_ptsz)(address, stream));
+}

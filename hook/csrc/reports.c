@@ -1,0 +1,63 @@
+/* CUDA's and NVML's memory reports show the share alone, and agree. Free memory never exceeds the card's own. */
+#include "ledger.h"
+#include "stores.h"
+
+static nvmlMemory_t report(struct gpu *gpu, uint64_t free_on_card) {
+    uint64_t used = memory_in_use(gpu), free = used < gpu->limit ? gpu->limit - used : 0;
+    if (used) free -= free % PAGE; /* so that all of it can be allocated */
+    return (nvmlMemory_t){.total = gpu->limit, .free = free < free_on_card ? free : free_on_card, .used = gpu->limit - free};
+}
+
+static unsigned narrow(uint64_t bytes) { return bytes > UINT32_MAX ? UINT32_MAX : bytes; }
+
+#define GET_INFO(name, size_type, convert) \
+    CUresult name(size_type *free, size_type *total) { \
+        struct gpu *gpu; \
+        TRY(REAL(name)(free, total)); \
+        TRY(current_gpu(&gpu)); \
+        if (!gpu) return CUDA_SUCCESS; \
+        settle_stores(); \
+        if (free) *free = report(gpu, *free).free; \
+        if (total) *total = convert(gpu->limit); \
+        return CUDA_SUCCESS; \
+    }
+
+/* Programs list every device that they can see, so one that is not claimed still answers. */
+#define TOTAL(name, size_type, convert) \
+    CUresult name(size_type *total, CUdevice device) { \
+        struct gpu *gpu; \
+        TRY(REAL(name)(total, device)); \
+        if (gpu_of_device(device, &gpu) == CUDA_SUCCESS && gpu) *total = convert(gpu->limit); \
+        return CUDA_SUCCESS; \
+    }
+
+GET_INFO(cuMemGetInfo, unsigned, narrow)
+GET_INFO(cuMemGetInfo_v2, size_t, )
+TOTAL(cuDeviceTotalMem, unsigned, narrow)
+TOTAL(cuDeviceTotalMem_v2, size_t, )
+
+/* A card that shares the host's memory has no figure of its own, but its share has. */
+static nvmlReturn_t find_gpu(nvmlDevice_t device, nvmlReturn_t from_driver, struct gpu **gpu) {
+    char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE];
+    *gpu = NULL;
+    if (from_driver != NVML_SUCCESS && from_driver != NVML_ERROR_NOT_SUPPORTED) return from_driver;
+    if (REAL(nvmlDeviceGetUUID)(device, uuid, sizeof uuid) != NVML_SUCCESS) return from_driver;
+    if (gpu_of_uuid(uuid, gpu) != CUDA_SUCCESS) return NVML_ERROR_NO_PERMISSION;
+    return *gpu ? NVML_SUCCESS : from_driver;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
+    struct gpu *gpu;
+    nvmlReturn_t from_driver = REAL(nvmlDeviceGetMemoryInfo)(device, memory), result = find_gpu(device, from_driver, &gpu);
+    if (gpu) *memory = report(gpu, from_driver == NVML_SUCCESS ? memory->free : UINT64_MAX);
+    return result;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    struct gpu *gpu;
+    nvmlReturn_t from_driver = REAL(nvmlDeviceGetMemoryInfo_v2)(device, memory), result = find_gpu(device, from_driver, &gpu);
+    if (!gpu) return result;
+    nvmlMemory_t share = report(gpu, from_driver == NVML_SUCCESS ? memory->free : UINT64_MAX);
+    *memory = (nvmlMemory_v2_t){.version = memory->version, .total = share.total, .free = share.free, .used = share.used};
+    return result;
+}

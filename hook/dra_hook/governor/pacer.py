@@ -1,0 +1,102 @@
+"""Learns what a share's launches cost, and keeps account of the time that it used against what it was allowed.
+
+The learned cost makes the hook's pacing about right. The account makes it exact: whatever the error in the cost,
+a share that runs over is slowed until it has paid that back.
+"""
+
+import bisect
+from collections import deque
+from typing import NamedTuple
+
+SMALLEST_READING = 0.005  # a sample of 0% may be anything up to this
+HIGHEST_COST = 0.1  # longer kernels are paid for through the account
+FEWEST_LAUNCHES = 4  # fewer may fall either side of a window's edge
+COST_MEMORY = 2.0
+MOST_CATCH_UP = 1.25
+QUIET = 1.0
+HISTORY = 5.0
+
+
+class Window(NamedTuple):
+    """A stretch of time that the samples have accounted for."""
+
+    end: float
+    length: float
+    period: float  # of the samples
+
+
+class Pacer:
+    """Times are seconds on one clock."""
+
+    def __init__(self, now: float, launches: int, throttled_ns: int, cost: float | None) -> None:
+        self.cost = cost and min(cost, HIGHEST_COST)
+        self._history = deque([(now, launches)])
+        self._throttled_ns = throttled_ns
+        self._last_launch = self._last_throttled = self._woke = self._measured_until = now - QUIET
+        self._allowed = 1.0
+        self._debt = self._usage = 0.0
+        self._repay_time = 1.0
+        self._counted: float = launches
+        self._pending_busy = self._pending_time = 0.0
+        self._busy_sum = self._launch_sum = 0.0
+
+    def count(self, now: float, launches: int, throttled_ns: int) -> None:
+        if launches != self._history[-1][1]:
+            if now - max(self._last_launch, self._last_throttled) >= QUIET:
+                self._woke = now
+            self._last_launch = now
+        if throttled_ns != self._throttled_ns:
+            self._last_throttled, self._throttled_ns = now, throttled_ns
+        self._history.append((now, launches))
+        while self._history[0][0] < now - HISTORY:
+            self._history.popleft()
+
+    def launches_until(self, end: float) -> float:
+        """How many no window has covered yet."""
+        return max(0.0, self._launches_at(end) - self._counted)
+
+    def measure(self, window: Window, busy: float) -> None:
+        self._usage, self._measured_until = busy / window.length, window.end
+        self._repay_time = max(1.0, 3 * window.period)
+        saved = self._allowed * max(0.5, window.period)
+        self._debt = max(-saved, self._debt + busy - self._allowed * window.length)
+        launches = self.launches_until(window.end)
+        self._pending_busy += busy
+        self._pending_time += window.length if busy else min(window.length, window.period) * bool(launches)
+        if launches >= FEWEST_LAUNCHES or (launches >= 1 and self._pending_time >= COST_MEMORY):
+            self._learn(max(self._pending_busy, SMALLEST_READING * window.period), launches)
+        elif self._launches_at(window.end) >= self._counted:  # otherwise the count was scribbled on
+            return
+        self._counted = self._launches_at(window.end)
+        self._pending_busy = self._pending_time = 0.0
+
+    def wanted(self, now: float) -> float:
+        launching = now - self._last_launch < QUIET
+        not_yet_measured = launching and self._measured_until < self._woke + QUIET
+        if not_yet_measured or now - self._last_throttled < QUIET / 2:
+            return 1.0
+        # With headroom, so that a share that its neighbours are holding back gets more each time.
+        return min(1.0, 1.5 * self._usage + 0.05) if launching or self._usage else 0.0
+
+    def rate(self, allowed: float | None) -> float | None:
+        """What to tell the hook, so that the share gets `allowed`."""
+        self._allowed = allowed or 1.0
+        if allowed is None:
+            self._debt = 0.0
+            return None
+        behind = self._debt / (allowed * self._repay_time)
+        return allowed / (1 + behind) if behind > 0 else min(1.0, allowed * min(MOST_CATCH_UP, 1 - behind))
+
+    def _learn(self, busy: float, launches: float) -> None:
+        changed = self.cost is None or not self.cost / 4 < busy / launches < self.cost * 4
+        kept = 0.0 if changed else COST_MEMORY / (COST_MEMORY + self._pending_time)
+        self._busy_sum = self._busy_sum * kept + busy
+        self._launch_sum = self._launch_sum * kept + launches
+        self.cost = min(HIGHEST_COST, self._busy_sum / self._launch_sum)
+
+    def _launches_at(self, time: float) -> float:
+        after = bisect.bisect_left(self._history, time, key=lambda entry: entry[0])
+        if after in (0, len(self._history)):
+            return self._history[-1 if after else 0][1]
+        (start, first), (end, last) = self._history[after - 1], self._history[after]
+        return first + (last - first) * (time - start) / (end - start)

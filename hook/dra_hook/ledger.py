@@ -1,0 +1,152 @@
+"""Reads a ledger from outside, and writes the governor's fields.
+
+A tenant can truncate it or scribble on it, so it is never mapped, and every count is bounded before use.
+"""
+
+import fcntl
+import os
+import struct
+import time
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_api.amounts import MIB
+from dra_hook.formats import constants, decode, encode, ffi, text
+from dra_hook.share import LEDGER_FILE
+
+_HEADER_SIZE = ffi.sizeof("struct ledger_header")
+_COUNTERS_SIZE = ffi.offsetof("struct ledger_header", "refusals")
+_SLOT_SIZE = ffi.sizeof("struct slot")
+_BYTES_MASK = (1 << constants.GENERATION_SHIFT) - 1
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Method(IntEnum):
+    """How the governor measures a share's GPU time."""
+
+    NOTHING = constants.PACED_BY_NOTHING
+    PROCESS = constants.PACED_BY_PROCESS
+    DEVICE = constants.PACED_BY_DEVICE
+
+    def __str__(self) -> str:
+        return {
+            Method.NOTHING: "nothing, as the card reports no utilisation, so cores are not enforced",
+            Method.PROCESS: "per-process utilisation",
+            Method.DEVICE: "the whole card's utilisation, as it reports none per process",
+        }[self]
+
+
+class Counters(NamedTuple):
+    launches: int
+    throttled_ns: int
+    slots_used: int
+    cost_ns: int
+    peak_bytes: int
+    refusals: int
+    method: int
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    slot: int
+    generation: int
+    pid: int  # in the reader's PID namespace; 0 if it is not known there
+    command: str
+    held: int
+    estimated: int
+    managed: int
+    correction: int
+    activity: int
+
+    @property
+    def charged(self) -> int:
+        return max(0, self.held + max(self.correction, -self.estimated))
+
+    @property
+    def in_call(self) -> bool:
+        return bool(self.activity % (1 << constants.CALLS_SHIFT))
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    time_ns: int
+    size: int
+    used: int
+    pid: int  # as the process knew itself
+    command: str
+    by_card: bool
+
+
+class Ledger:
+    def __init__(self, share_dir: Path) -> None:
+        self._file = os.open(share_dir / LEDGER_FILE, os.O_RDWR | os.O_CLOEXEC)
+
+    def close(self) -> None:
+        os.close(self._file)
+
+    def counters(self) -> Counters:
+        raw = decode("ledger_header", os.pread(self._file, _COUNTERS_SIZE, 0))
+        slots_used = min(raw.slots_used, constants.SLOT_COUNT)
+        pace = raw.pace
+        return Counters(
+            raw.launches, raw.throttled_ns, slots_used, pace.cost_ns, raw.peak, raw.refusal_total, pace.method
+        )
+
+    def refusals(self) -> list[Refusal]:
+        """The latest few, oldest first."""
+        header = decode("ledger_header", os.pread(self._file, _HEADER_SIZE, 0))
+        found = (
+            Refusal(one.time_ns, one.size, one.used, one.pid, text(one.command), one.cause == by_card)
+            for by_card in [constants.REFUSED_BY_CARD]
+            for one in header.refusals
+            if one.time_ns
+        )
+        return sorted(found, key=lambda refusal: refusal.time_ns)
+
+    def processes(self) -> list[Process]:
+        """The living ones."""
+        slots = os.pread(self._file, self.counters().slots_used * _SLOT_SIZE, _HEADER_SIZE)
+        return [
+            self._process(index, slots[index * _SLOT_SIZE : (index + 1) * _SLOT_SIZE])
+            for index in range(len(slots) // _SLOT_SIZE)
+            if self._lock_holder(index, 0) is not None
+        ]
+
+    def set_pace(self, rate: float | None, cost: float | None, method: Method) -> None:
+        """`rate` is a fraction of the GPU's time, or None for no pacing. `cost` is seconds for one launch."""
+        pace = encode(
+            "pace",
+            heartbeat_ms=time.monotonic_ns() // 10**6 % 2**32,
+            rate=0 if rate is None else max(1, round(rate * constants.FULL_RATE)),
+            cost_ns=0 if cost is None else max(1, round(cost * 1e9)),
+            method=method,
+        )
+        os.pwrite(self._file, pace, ffi.offsetof("struct ledger_header", "pace"))
+
+    def set_correction(self, process: Process, size: int) -> None:
+        mib = max(-(2**31), min(2**31 - 1, -(-size // MIB)))
+        slot = encode("slot", correction_mib=mib, correction_generation=process.generation)
+        start, end = ffi.offsetof("struct slot", "correction_mib"), ffi.offsetof("struct slot", "pid")
+        os.pwrite(self._file, slot[start:end], _HEADER_SIZE + process.slot * _SLOT_SIZE + start)
+
+    def _process(self, index: int, data: bytes) -> Process:
+        raw = decode("slot", data)
+        generation = raw.held >> constants.GENERATION_SHIFT
+        return Process(
+            slot=index,
+            generation=generation,
+            pid=max(0, self._lock_holder(index, 1) or 0),
+            command=text(raw.command),
+            held=raw.held & _BYTES_MASK,
+            estimated=raw.estimated & _BYTES_MASK,
+            managed=raw.managed & _BYTES_MASK,
+            correction=raw.correction_mib * MIB if raw.correction_generation == generation else 0,
+            activity=raw.activity,
+        )
+
+    def _lock_holder(self, index: int, byte: int) -> int | None:
+        question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _HEADER_SIZE + index * _SLOT_SIZE + byte, 1, 0)
+        kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_OFD_GETLK, question))
+        return None if kind == fcntl.F_UNLCK else int(pid)
