@@ -1,5 +1,9 @@
 """Names that stand in manifests and stored objects. They never change."""
 
+from typing import Literal
+
+Allocator = Literal["controller", "scheduler"]
+
 DRIVER = "gpu.aliquot.dev"
 PARAMETERS_VERSION = "aliquot.dev/v1"
 

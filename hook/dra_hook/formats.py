@@ -25,5 +25,5 @@ def encode(struct: str, **fields: object) -> bytes:
 
 def text(characters: Any) -> str:
     """Safe to show, whatever a tenant put there."""
-    decoded = bytes(ffi.string(characters)).decode(errors="replace")
+    decoded = bytes(ffi.buffer(characters)).partition(b"\0")[0].decode(errors="replace")
     return "".join(character if character.isprintable() else "?" for character in decoded)

@@ -123,7 +123,13 @@ def create_node(folder: Path, models: Sequence[Model], behaviour: Behaviour | No
 
 def _hardware(gpus: Sequence[SimulatedGpu], how: Behaviour) -> str:
     """The text that sim/node.c reads."""
-    timing = (how.sample_ms, how.noise_percent, int(how.per_process_samples), how.allocation_us, how.context_ms)
+    timing = (
+        how.sample_ms,
+        how.noise_percent,
+        int(how.per_process_samples),
+        how.allocation_us,
+        how.context_ms,
+    )
     lines: list[tuple[object, ...]] = [("driver", how.driver_version, *timing)]
     for index, gpu in enumerate(gpus):
         model = gpu.model

@@ -47,6 +47,11 @@ class Allocation:
     by_controller: bool  # it has a grant, readable or not
     shares: tuple[tuple[tuple[str, ...], Any], ...]  # requests and GpuShare parameters, where it has none
 
+    @property
+    def node(self) -> str:
+        """Empty if none of the devices is ours."""
+        return self.results[0].pool if self.results else ""
+
     @classmethod
     def parse(cls, raw: Json) -> "Allocation":
         devices = raw.get("devices", {})

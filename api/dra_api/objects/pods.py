@@ -1,9 +1,9 @@
 """Pods: which claims they use, and what they ask of a node."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from dra_api.objects.meta import Json, Meta, quantity
 from dra_api.objects.node_selector import NodeSelector
@@ -11,12 +11,10 @@ from dra_api.objects.taints import Toleration, parse_tolerations
 
 Resources = Counter[str]  # in thousandths, by resource name
 
-
-class Refusal(NamedTuple):
-    """The scheduler's latest word on a pod that it could not place."""
-
-    message: str
-    since: str
+# What kube-scheduler says of a node that would do, were the pod's claims allocated.
+_AWAITS_CLAIMS = re.compile(
+    "cannot allocate all claims|allocate devices|device class|find resourceclaim", re.I
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +31,7 @@ class Pod:
     tolerations: tuple[Toleration, ...] = ()
     volume_claims: tuple[str, ...] = ()
     started: bool = False
+    refusal: str = ""  # the scheduler's, where it is not just waiting for an allocation
 
     @classmethod
     def parse(cls, raw: Json) -> "Pod":
@@ -58,11 +57,21 @@ class Pod:
             tolerations=parse_tolerations(spec.get("tolerations")),
             volume_claims=_volume_claims(meta, spec),
             started=status.get("phase", "Pending") != "Pending",
+            refusal=_refusal(status),
         )
 
 
 def parse_resources(raw: Json | None) -> Resources:
     return Counter({name: math.ceil(quantity(value) * 1000) for name, value in (raw or {}).items()})
+
+
+def _refusal(status: Json) -> str:
+    for condition in status.get("conditions", ()):
+        if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
+            message: str = condition.get("message", "")
+            if "nodes are available" in message and not _AWAITS_CLAIMS.search(message):
+                return message
+    return ""
 
 
 def _requests(spec: Json) -> Resources:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from dra_api.objects.meta import Json
 
+_KEYS = ("key", "operator", "value", "effect", "tolerationSeconds")
+
 
 class Taint(NamedTuple):
     key: str
@@ -20,6 +22,10 @@ class Toleration(NamedTuple):
     operator: str = "Equal"
     value: str = ""
     effect: str = ""
+    seconds: int | None = None
+
+    def as_json(self) -> Json:
+        return {key: value for key, value in zip(_KEYS, self, strict=True) if value not in ("", None)}
 
     def tolerates(self, taint: Taint) -> bool:
         if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
@@ -47,9 +53,8 @@ def parse_taints(raw: list[Json] | None) -> tuple[Taint, ...]:
 
 
 def parse_tolerations(raw: list[Json] | None) -> tuple[Toleration, ...]:
-    return tuple(
-        Toleration(**{key: one[key] for key in Toleration._fields if key in one}) for one in raw or ()
-    )
+    fields = list(zip(Toleration._fields, _KEYS, strict=True))
+    return tuple(Toleration(**{field: one[key] for field, key in fields if key in one}) for one in raw or ())
 
 
 def untolerated(taints: Iterable[Taint], tolerations: tuple[Toleration, ...]) -> Taint | None:

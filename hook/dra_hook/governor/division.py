@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dra_api.amounts import ALL_CORES
 from dra_hook.share import Limits
 
-# A little time is left over so that queues drain. A long queue can't be called back when a guarantee needs it.
+# A little is left over so that queues drain: a long one can't be called back when a guarantee needs time.
 DIVISIBLE = 0.98
 TRICKLE = 0.01  # even on a fully booked GPU, a best-effort share never stands still
 BEST_EFFORT_WEIGHT = 10
@@ -28,7 +28,9 @@ def divide(demands: Sequence[Demand]) -> list[float | None]:
         takers = [index for index, one in enumerate(shares) if _elastic(one) and one.high_priority == high]
         weights = {index: shares[index].cores or BEST_EFFORT_WEIGHT for index in takers}
         # The least hungry go first, and what they leave goes to the rest.
-        for index in sorted(takers, key=lambda index: (demands[index].wanted - given[index]) / weights[index]):
+        for index in sorted(
+            takers, key=lambda index: (demands[index].wanted - given[index]) / weights[index]
+        ):
             fair = spare * weights[index] / sum(weights.values())
             extra = min(fair, demands[index].wanted - given[index])
             given[index] += extra

@@ -1,7 +1,7 @@
-"""Learns what a share's launches cost, and keeps account of the time that it used against what it was allowed.
+"""Learns what a share's launches cost, and keeps account of its time against what it was allowed.
 
-The learned cost makes the hook's pacing about right. The account makes it exact: whatever the error in the cost,
-a share that runs over is slowed until it has paid that back.
+The learned cost makes the hook's pacing about right. The account makes it exact: whatever the error in
+the cost, a share that runs over is slowed until it has paid that back.
 """
 
 import bisect

@@ -71,7 +71,9 @@ class Sampler:
                 periods.setdefault(latest, Counter())[sample.pid] += sample.smUtil
         for end, percents in periods.items():
             length = self._length_of_period(end)
-            yield Reading(self._advance(end), {pid: min(100, used) / 100 * length for pid, used in percents.items()})
+            yield Reading(
+                self._advance(end), {pid: min(100, used) / 100 * length for pid, used in percents.items()}
+            )
 
     def _length_of_period(self, end: float) -> float:
         gap = end - self._last_sample if self._last_sample is not None else None

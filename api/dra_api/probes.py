@@ -1,0 +1,50 @@
+"""The daemons' liveness and readiness probes."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socket import AF_INET, AF_INET6, has_dualstack_ipv6
+from socketserver import TCPServer
+
+from dra_api.errors import AliquotError
+
+
+class _Server(ThreadingHTTPServer):
+    address_family = AF_INET6 if has_dualstack_ipv6() else AF_INET
+
+    def server_bind(self) -> None:
+        TCPServer.server_bind(self)  # HTTPServer's own looks up the host's name, which can take seconds
+
+
+@contextmanager
+def serving_probes(port: int, alive: Callable[[], bool], ready: Callable[[], bool]) -> Iterator[None]:
+    """Port 0 serves nothing."""
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            check = {"/healthz": alive, "/readyz": ready}.get(self.path)
+            self.send_response(404 if check is None else 200 if check() else 503)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Probes come every few seconds, and would drown the log."""
+
+    if port == 0:
+        yield
+        return
+    try:
+        server = _Server(("", port), Handler)
+    except OSError as error:
+        raise AliquotError(
+            f"can't serve probes on port {port}: {error.strerror}. Choose another --port."
+        ) from error
+    with server:
+        threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
