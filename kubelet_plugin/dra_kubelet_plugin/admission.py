@@ -1,0 +1,79 @@
+"""The node's own check of an allocation. An allocator may have overcommitted, or named the wrong node."""
+
+from collections.abc import Iterable, Mapping
+
+from dra_api.errors import AliquotError
+from dra_api.fit import Room, shortfall
+from dra_api.grant import Share
+from dra_api.objects.allocation import Allocation, Result
+from dra_api.objects.claims import Claim, applies_to
+from dra_api.objects.slices import Gpu
+from dra_api.share import GpuShare, parse_share
+from dra_kubelet_plugin.checkpoint import PreparedClaim
+from dra_kubelet_plugin.discovery import Card
+
+START_AGAIN = "Delete the pod, so that its claim is allocated again."
+
+
+def read_allocation(claim: Claim, node: str, cards: Mapping[str, Card]) -> PreparedClaim:
+    """`cards` goes by device name."""
+    allocation, meta = claim.allocation, claim.meta
+    if allocation is None:
+        raise AliquotError("it is not allocated yet")
+    return PreparedClaim(
+        version=1,
+        uid=meta.uid,
+        namespace=meta.namespace,
+        name=meta.name,
+        shares=tuple(_share(allocation, result, node, cards) for result in allocation.results),
+        admin_requests=tuple(sorted({result.request for result in allocation.results if result.admin})),
+    )
+
+
+def check_capacity(claim: PreparedClaim, others: Iterable[PreparedClaim], cards: Iterable[Card]) -> None:
+    rooms = {card.uuid: Room(card.memory_mib) for card in cards}
+    wanted = {share.uuid for share in claim.shares}
+    for other in others:
+        for share in other.shares:
+            if share.uuid in wanted and other.uid != claim.uid and share.request not in other.admin_requests:
+                rooms[share.uuid] = rooms[share.uuid].minus(share)
+    for share in claim.shares:
+        if share.request in claim.admin_requests:
+            continue
+        if lack := shortfall(share, rooms[share.uuid]):
+            raise AliquotError(
+                f"it was allocated {share}, which {lack}. "
+                "It starts when a neighbour has stopped; or delete the pod to have it placed again."
+            )
+        rooms[share.uuid] = rooms[share.uuid].minus(share)
+
+
+def _share(allocation: Allocation, result: Result, node: str, cards: Mapping[str, Card]) -> Share:
+    if result.pool != node:
+        raise AliquotError(f"it is allocated on {result.pool}, and this is {node}. {START_AGAIN}")
+    if (card := cards.get(result.device)) is None:
+        raise AliquotError(f"{node} has no working GPU named {result.device}. {START_AGAIN}")
+    share = result.share(Gpu(result.device, card.uuid, card.memory_mib, {}, {}))
+    if share.uuid != card.uuid:
+        raise AliquotError(f"it was granted {share.uuid}, but {result.device} is {card.uuid}. {START_AGAIN}")
+    if result.granted or result.admin:
+        return share
+    if allocation.by_controller:
+        raise AliquotError(f"its grant can't be read by this release of the plugin. {START_AGAIN}")
+    return _with_parameters(share, allocation, card)
+
+
+def _with_parameters(share: Share, allocation: Allocation, card: Card) -> Share:
+    """kube-scheduler doesn't read a GpuShare, so amounts in one must be those that it allocated."""
+    asked = GpuShare()
+    for requests, parameters in allocation.shares:
+        if applies_to(requests, share.request):
+            asked = parse_share(parameters, "parameters").over(asked)
+    memory_differs = asked.memory is not None and asked.memory.of(card.memory_mib) != share.memory_mib
+    if memory_differs or asked.cores not in (None, share.cores):
+        raise AliquotError(
+            f"kube-scheduler allocated {share}, as it can't read the amounts in a GpuShare. "
+            "Use one of Aliquot's DeviceClasses, and with allocator: "
+            "scheduler put the amounts in capacity.requests."
+        )
+    return share.model_copy(update={"burst": bool(asked.burst), "priority": asked.priority or "normal"})

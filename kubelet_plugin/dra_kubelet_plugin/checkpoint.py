@@ -1,0 +1,92 @@
+"""What the plugin remembers across reboots: a file for the node, and one for each prepared claim.
+
+The formats only gain fields, which older readers ignore, so a rollback can read them.
+"""
+
+import logging
+import re
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dra_api.errors import AliquotError
+from dra_api.files import write_atomically
+from dra_api.grant import Share
+
+log = logging.getLogger(__name__)
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    version: Literal[1]
+
+
+class NodeRecord(_Stored):
+    names: dict[str, str] = {}  # device names, by UUID
+    allocator: str = ""  # the one that all of the node's claims came from
+
+
+class PreparedClaim(_Stored):
+    uid: str
+    namespace: str
+    name: str
+    shares: tuple[Share, ...]
+    admin_requests: tuple[str, ...] = ()  # their shares take nothing from the GPU
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+Stored = TypeVar("Stored", bound=_Stored)
+
+
+def checked_uid(uid: str) -> str:
+    """A UID becomes part of file names."""
+    if not re.fullmatch(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}", uid):
+        raise AliquotError(f"{uid!r} is not a claim's UID")
+    return uid
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.set_aside: list[Path] = []
+        self._node_path = folder / "node.json"
+        self._claims_dir = folder / "claims"
+        self._claims_dir.mkdir(parents=True, exist_ok=True)
+        for partial in folder.glob("**/.*.partial"):
+            partial.unlink()
+        self.node = self._read(self._node_path, NodeRecord) or NodeRecord(version=1)
+        read = (self._read(path, PreparedClaim) for path in sorted(self._claims_dir.glob("*.json")))
+        self.claims = {claim.uid: claim for claim in read if claim}
+
+    def save_node(self, node: NodeRecord) -> None:
+        if node != self.node:
+            write_atomically(self._node_path, node.model_dump_json().encode(), durable=True)
+            self.node = node
+
+    def save_claim(self, claim: PreparedClaim) -> None:
+        if claim != self.claims.get(claim.uid):
+            write_atomically(self._claim_path(claim.uid), claim.model_dump_json().encode(), durable=True)
+            self.claims[claim.uid] = claim
+
+    def remove_claim(self, uid: str) -> None:
+        self._claim_path(uid).unlink(missing_ok=True)
+        self.claims.pop(uid, None)
+
+    def _claim_path(self, uid: str) -> Path:
+        return self._claims_dir / f"{checked_uid(uid)}.json"
+
+    def _read(self, path: Path, model: type[Stored]) -> Stored | None:
+        try:
+            return model.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            aside = path.replace(path.with_suffix(".damaged"))
+            log.error(
+                "%s can't be read. It is kept as %s, and will be rebuilt from the claims.", path, aside.name
+            )
+            self.set_aside.append(aside)
+            return None

@@ -1,0 +1,76 @@
+"""How cards appear in ResourceSlices."""
+
+from collections.abc import Collection, Iterable, Mapping
+from itertools import count
+
+from dra_api.amounts import ALL_CORES, MIN_MEMORY_MIB
+from dra_api.names import DRIVER, Allocator
+from dra_api.objects.meta import Json
+from dra_kubelet_plugin.discovery import Card
+
+DRAINING = "none"  # no allocator takes a GPU that the other one still has claims on
+
+
+def assign_names(cards: Iterable[Card], known: Mapping[str, str]) -> dict[str, str]:
+    """By UUID. A name is never given to another card, since an allocation may still use it."""
+    names = dict(known)
+    for card in cards:
+        if card.uuid not in names:
+            free = (name for number in count(card.index) if (name := f"gpu-{number}") not in names.values())
+            names[card.uuid] = next(free)
+    return names
+
+
+def device(name: str, card: Card, allocator: str) -> Json:
+    strings = {
+        "type": "gpu",
+        "uuid": card.uuid,
+        "productName": card.product,
+        "architecture": card.architecture,
+        "pciBusID": card.pci_address,
+        "allocator": allocator,
+    }
+    versions = {
+        "cudaComputeCapability": card.compute_capability,
+        "driverVersion": card.driver_version,
+        "cudaDriverVersion": card.cuda_version,
+    }
+    numbers = {"index": card.index, "numaNode": card.numa_node, "nvlinkGroup": card.nvlink_group}
+    attributes = {
+        **{key: {"string": value[:64]} for key, value in strings.items()},
+        **{key: {"version": _semver(value)} for key, value in versions.items()},
+        **{key: {"int": value} for key, value in numbers.items() if value is not None},
+    }
+    memory: Json = {"value": _quantity(card.memory_mib)}
+    cores: Json = {"value": str(ALL_CORES)}
+    described: Json = {"name": name, "attributes": attributes, "capacity": {"memory": memory, "cores": cores}}
+    if allocator == "scheduler":
+        described["allowMultipleAllocations"] = True
+        steps = {"min": _quantity(MIN_MEMORY_MIB), "step": "1Mi"}
+        memory["requestPolicy"] = {"default": memory["value"], "validRange": steps}
+        # Without a default, a claim that names only memory would take all of the cores.
+        cores["requestPolicy"] = {"default": "0", "validRange": {"min": "0", "step": "1"}}
+    return described
+
+
+def slice_specs(
+    node: str, cards: Mapping[str, Card], allocator: Allocator, draining: Collection[str] = ()
+) -> list[Json]:
+    """The pool's slices, without their generation. `cards` and `draining` go by device name."""
+    devices = [
+        device(name, card, DRAINING if name in draining else allocator) for name, card in cards.items()
+    ]
+    # kube-scheduler 1.34 checks the capacity of a slice's first device, whichever it is allocating.
+    groups = [[one] for one in devices] if allocator == "scheduler" else [devices] * bool(devices)
+    pool = {"name": node, "resourceSliceCount": len(groups)}
+    return [{"driver": DRIVER, "nodeName": node, "pool": pool, "devices": group} for group in groups]
+
+
+def _semver(version: str) -> str:
+    """580.65.06 becomes 580.65.6, as the API allows no leading zero."""
+    return ".".join(str(int(part)) for part in [*version.split("."), "0", "0"][:3])
+
+
+def _quantity(mib: int) -> str:
+    """As the API server would rewrite it, so that a slice reads back the same."""
+    return f"{mib // 1024}Gi" if mib % 1024 == 0 else f"{mib}Mi"

@@ -1,0 +1,114 @@
+"""Prepares and unprepares claims. Either can be repeated, and can be killed at any step.
+
+The checkpoint is written first and removed last, and everything else can be made again from it.
+"""
+
+import json
+import logging
+import shutil
+import threading
+from pathlib import Path
+
+from dra_api.amounts import MIB
+from dra_api.errors import AliquotError
+from dra_api.files import write_atomically
+from dra_api.grant import Share
+from dra_api.objects.claims import Claim
+from dra_hook.governor import Governor
+from dra_hook.mounts import install_hook
+from dra_hook.share import Limits, create_share
+from dra_kubelet_plugin import cdi
+from dra_kubelet_plugin.admission import check_capacity, read_allocation
+from dra_kubelet_plugin.checkpoint import Checkpoint, PreparedClaim, checked_uid
+from dra_kubelet_plugin.inventory import Hardware, Inventory
+from dra_kubelet_plugin.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Preparer:
+    def __init__(
+        self, settings: Settings, checkpoint: Checkpoint, inventory: Inventory, governor: Governor
+    ) -> None:
+        self._settings, self._checkpoint = settings, checkpoint
+        self._inventory, self._governor = inventory, governor
+        self._lock = threading.Lock()
+
+    def prepare(self, claim: Claim) -> PreparedClaim:
+        hardware = self._inventory.hardware
+        if hardware.driver is None:
+            raise AliquotError(" ".join(hardware.problems))
+        prepared = read_allocation(claim, self._settings.node, hardware.cards)
+        with self._lock:
+            repeated = self._checkpoint.claims.get(prepared.uid) == prepared
+            try:
+                if not repeated:
+                    check_capacity(prepared, self._checkpoint.claims.values(), hardware.cards.values())
+                    self._remove(prepared.uid)  # what an earlier allocation of this claim left
+                    self._checkpoint.save_claim(prepared)
+                self._write_files(prepared, hardware)
+            except OSError as error:
+                if not repeated:
+                    self._remove(prepared.uid)
+                raise AliquotError(
+                    f"can't write its files on {self._settings.node}: {error}. "
+                    "Make room on that file system; the kubelet tries again."
+                ) from error
+        return prepared
+
+    def unprepare(self, uid: str) -> None:
+        """Needs neither NVML nor the API server."""
+        with self._lock:
+            self._remove(checked_uid(uid))
+
+    def adopt(self, claim: Claim) -> None:
+        """Takes a claim whose checkpoint was lost back, with no check: its pod may be running."""
+        prepared = read_allocation(claim, self._settings.node, self._inventory.hardware.cards)
+        with self._lock:
+            self._checkpoint.save_claim(prepared)
+
+    def restore(self) -> None:
+        """The kubelet doesn't ask again after a reboot, which empties /run and may renumber the cards."""
+        with self._lock:
+            for claim in self._checkpoint.claims.values():
+                try:
+                    self._write_files(claim, self._inventory.hardware)
+                except (AliquotError, OSError) as error:
+                    log.error("can't restore claim %s: %s", claim, error)
+
+    def _write_files(self, claim: PreparedClaim, hardware: Hardware) -> None:
+        path = cdi.spec_path(self._settings.cdi_dir, claim.uid)
+        minors = {card.uuid: card.minor for card in hardware.cards.values()}
+        if hardware.driver is None or any(share.uuid not in minors for share in claim.shares):
+            path.unlink(missing_ok=True)  # its minor number may now be another card's
+            raise AliquotError("one of its GPUs is missing")
+        self._settings.shares_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        devices = [cdi.CdiDevice(one, self._folder(claim.uid, one), minors[one.uuid]) for one in claim.shares]
+        for share, folder, _ in devices:
+            create_share(folder, _limits(claim, share))
+            self._governor.add(folder)
+        spec = cdi.spec(devices, hardware.driver, install_hook(self._settings.state_dir / "hook"))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(spec).encode())
+
+    def _remove(self, uid: str) -> None:
+        cdi.spec_path(self._settings.cdi_dir, uid).unlink(missing_ok=True)
+        for folder in self._settings.shares_dir.glob(f"{uid}_*"):
+            self._governor.remove(folder)
+            shutil.rmtree(folder)
+        self._checkpoint.remove_claim(uid)
+
+    def _folder(self, uid: str, share: Share) -> Path:
+        return self._settings.shares_dir / cdi.share_name(uid, share)
+
+
+def _limits(claim: PreparedClaim, share: Share) -> Limits:
+    return Limits(
+        gpu_uuid=share.uuid,
+        memory_bytes=share.memory_mib * MIB,
+        cores=share.cores,
+        burst=share.burst,
+        high_priority=share.priority == "high",
+        whole=share.whole,
+        label=f"claim {claim}",
+    )

@@ -1,0 +1,131 @@
+"""The two gRPC services that the kubelet calls."""
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import CLAIMS, Api
+from dra_api.kubelet import dra_pb2, dra_pb2_grpc, registration_pb2, registration_pb2_grpc
+from dra_api.names import DRIVER
+from dra_api.objects.claims import Claim
+from dra_api.tracing import claim_span
+from dra_kubelet_plugin import cdi
+from dra_kubelet_plugin.preparer import Preparer
+from dra_kubelet_plugin.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class DraService(dra_pb2_grpc.DRAPluginServicer):
+    def __init__(self, api: Api, preparer: Preparer, node: str) -> None:
+        self._api, self._preparer, self._node = api, preparer, node
+
+    def NodePrepareResources(
+        self, request: dra_pb2.NodePrepareResourcesRequest, context: Any
+    ) -> dra_pb2.NodePrepareResourcesResponse:
+        response = dra_pb2.NodePrepareResourcesResponse()
+        for claim in request.claims:
+            with self._one_claim("prepare", claim, response.claims[claim.uid]):
+                response.claims[claim.uid].devices.extend(self._prepare(claim))
+        return response
+
+    def NodeUnprepareResources(
+        self, request: dra_pb2.NodeUnprepareResourcesRequest, context: Any
+    ) -> dra_pb2.NodeUnprepareResourcesResponse:
+        response = dra_pb2.NodeUnprepareResourcesResponse()
+        for claim in request.claims:
+            with self._one_claim("unprepare", claim, response.claims[claim.uid]):
+                self._preparer.unprepare(claim.uid)
+                log.info("unprepared claim %s/%s", claim.namespace, claim.name)
+        return response
+
+    def _prepare(self, named: dra_pb2.Claim) -> list[dra_pb2.Device]:
+        claim = Claim.parse(self._api.get(CLAIMS.path(named.namespace, named.name)))
+        if claim.meta.uid != named.uid:
+            raise AliquotError(
+                "it was deleted, and another has its name. Delete the pod and create it again."
+            )
+        prepared = self._preparer.prepare(claim)
+        log.info("prepared claim %s: %s", prepared, ", ".join(map(str, prepared.shares)))
+        return [
+            dra_pb2.Device(
+                request_names=[share.request.partition("/")[0]],
+                pool_name=self._node,
+                device_name=share.device,
+                cdi_device_ids=[cdi.device_id(prepared.uid, share)],
+            )
+            for share in prepared.shares
+        ]
+
+    @contextmanager
+    def _one_claim(
+        self,
+        action: str,
+        claim: dra_pb2.Claim,
+        result: dra_pb2.NodePrepareResourceResponse | dra_pb2.NodeUnprepareResourceResponse,
+    ) -> Iterator[None]:
+        """A failure becomes that claim's result, and spares the rest of the batch."""
+        try:
+            with claim_span(action, claim.uid, claim.namespace, claim.name) as span:
+                span.set_attribute("k8s.node.name", self._node)
+                yield
+        except Exception as error:
+            result.error = f"can't {action} claim {claim.namespace}/{claim.name}: {error}"
+            log.error("%s", result.error, exc_info=not isinstance(error, AliquotError | OSError))
+
+
+class Registration(registration_pb2_grpc.RegistrationServicer):
+    def __init__(self, endpoint: Path) -> None:
+        self._endpoint = endpoint
+        self.registered = False
+
+    def GetInfo(self, request: registration_pb2.InfoRequest, context: Any) -> registration_pb2.PluginInfo:
+        return registration_pb2.PluginInfo(
+            type="DRAPlugin", name=DRIVER, endpoint=str(self._endpoint), supported_versions=["v1.DRAPlugin"]
+        )
+
+    def NotifyRegistrationStatus(
+        self, request: registration_pb2.RegistrationStatus, context: Any
+    ) -> registration_pb2.RegistrationStatusResponse:
+        self.registered = request.plugin_registered
+        if self.registered:
+            log.info("registered with the kubelet")
+        else:
+            log.error("the kubelet refused the plugin: %s", request.error)
+        return registration_pb2.RegistrationStatusResponse()
+
+
+@contextmanager
+def serving(settings: Settings, service: DraService, registration: Registration) -> Iterator[None]:
+    # Two servers: the kubelet gives GetInfo one second, so it must never queue behind a prepare.
+    with (
+        _server(settings.service_socket, dra_pb2_grpc.add_DRAPluginServicer_to_server, service),
+        _server(
+            settings.registration_socket,
+            registration_pb2_grpc.add_RegistrationServicer_to_server,
+            registration,
+        ),
+    ):
+        yield
+
+
+@contextmanager
+def _server(socket: Path, add: Callable[[Any, grpc.Server], None], servicer: object) -> Iterator[None]:
+    server = grpc.server(ThreadPoolExecutor(max_workers=8))
+    add(servicer, server)
+    socket.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        server.add_insecure_port(f"unix:{socket}")
+    except RuntimeError as error:
+        raise AliquotError(f"can't listen on {socket}. Check the chart value kubeletDir.") from error
+    server.start()
+    try:
+        yield
+    finally:
+        server.stop(grace=5).wait()
