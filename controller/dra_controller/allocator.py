@@ -1,0 +1,282 @@
+"""Decides what each pod's claims need next. It runs on one thread, and acts only through Effects."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from dra_api.kube.client import CLAIMS, PODS
+from dra_api.objects.claims import Claim
+from dra_api.objects.meta import Meta, timestamp
+from dra_api.objects.pods import Pod
+from dra_api.share import InvalidParameters
+from dra_api.share import Placement as Policy
+from dra_controller.agenda import Agenda, Line, rank
+from dra_controller.core import wording
+from dra_controller.core.allocation import allocation_json, share_of
+from dra_controller.core.cluster import Cluster
+from dra_controller.core.demand import concerns_us, read_demand
+from dra_controller.core.job import Job
+from dra_controller.core.placement import Placement, Placer
+from dra_controller.core.rejection import TooHard, reject
+from dra_controller.core.search import GaveUp
+from dra_controller.core.selectors import OutOfTime
+from dra_controller.effects import Effects
+from dra_controller.flights import Flights
+from dra_controller.writes import Outcome
+
+log = logging.getLogger(__name__)
+
+SELECTOR_SECONDS = 0.02  # in one turn
+GRACE_SECONDS = 1.0  # before freeing: the scheduler may be about to reserve the claim
+PAUSE_SECONDS = 2.0  # after it: the scheduler may still be binding the pod by the old allocation
+LONGEST_BACKOFF = 300.0
+EXPLAIN_SECONDS = 5.0
+REMIND_SECONDS = 1200.0  # events expire after an hour
+
+
+@dataclass
+class _History:
+    """What has been tried for one pod."""
+
+    avoid: set[str] = field(default_factory=set)
+    not_before: float = 0.0
+    setbacks: int = 0
+    told: tuple[str, float] = ("", 0.0)
+
+
+class Allocator:
+    def __init__(
+        self, cluster: Cluster, effects: Effects, clock: Callable[[], float], default: Policy
+    ) -> None:
+        self.agenda = Agenda()
+        self.flights = Flights(cluster, effects, self.claim_changed)
+        self._cluster, self._effects, self._clock, self._default = cluster, effects, clock, default
+        self._histories: dict[str, _History] = {}
+
+    def look_at(self, uid: str) -> None:
+        if pod := self._cluster.pods.get(uid):
+            self.agenda.push(rank(pod))
+        else:
+            self.agenda.leave(uid)
+            self._histories.pop(uid, None)
+
+    def claim_changed(self, meta: Meta) -> None:
+        pods = self._cluster.pods_of(meta)
+        for pod in pods:
+            self.look_at(pod.meta.uid)
+        claim = self._cluster.claims.get(meta.uid)
+        if claim and self._reason_to_free(claim) and not self.agenda.has_timer(("free", meta.uid)):
+            self.agenda.at(
+                self._clock() + GRACE_SECONDS, ("free", meta.uid), partial(self._free_if_idle, meta.uid)
+            )
+        elif claim and not claim.allocation and not any(pod.ready_to_schedule for pod in pods):
+            self._check_claims([claim], None)
+
+    def allocation_withdrawn(self, meta: Meta, node: str) -> None:
+        """By us or by the scheduler, before any pod had reserved it."""
+        for pod in self._cluster.pods_of(meta):
+            if not pod.node:
+                history = self._history(pod)
+                history.avoid.add(node)
+                history.not_before = max(history.not_before, self._clock() + PAUSE_SECONDS)
+
+    def review(self, uid: str) -> None:
+        pod = self._cluster.pods.get(uid)
+        if not (pod and self._advance(pod)):
+            self.agenda.leave(uid)
+
+    def _advance(self, pod: Pod) -> bool:
+        """Returns whether the pod is waiting for room."""
+        cluster = self._cluster
+        claims = cluster.claims_of(pod)
+        if (
+            not pod.ready_to_schedule
+            or len(claims) < len(pod.claims)
+            or any(one in self.flights for one in claims)
+        ):
+            return False
+        if pod.node and not pod.started and self._evict_if_misplaced(pod, claims):
+            return False
+        wanted = [one for one in claims if not one.allocation and concerns_us(one, cluster.classes)]
+        if not wanted or any(one.meta.deleting for one in wanted):
+            if pod.node:
+                self._histories.pop(pod.meta.uid, None)
+            return False
+        if pod.refusal and not pod.node:
+            return False  # no node would take it, and the scheduler says why. It tells us when that changes
+        history = self._history(pod)
+        if self._clock() < history.not_before:
+            self._look_again(pod, history.not_before)
+            return False
+        try:
+            return self._place(pod, wanted, history)
+        except OutOfTime:
+            self._look_again(pod, self._clock() + 4 * SELECTOR_SECONDS)
+        except InvalidParameters:
+            self._check_claims(wanted, pod)
+        return False
+
+    def _place(self, pod: Pod, claims: list[Claim], history: _History) -> bool:
+        cluster = self._cluster
+        cluster.selectors.seconds_left = SELECTOR_SECONDS
+        job = cluster.job(pod, claims, frozenset(history.avoid))
+        shape = job.shape()
+        only = self.agenda.lines[shape].hints if self.agenda.is_waiting(pod.meta.uid, shape) else None
+        try:
+            placement, too_hard = (
+                Placer(cluster.fleet, job, cluster.selectors, self._default).place(only),
+                False,
+            )
+        except GaveUp:
+            placement, too_hard = None, True
+        if placement:
+            self._allocate(pod, claims, placement)
+        elif history.avoid:
+            history.avoid.clear()  # what made the scheduler refuse them may have passed
+            self._back_off(pod, PAUSE_SECONDS)
+        elif not self._free_partial(pod):
+            line = self.agenda.join(pod, shape, pod.meta.namespace if job.allowances else "")
+            line.hints = set()
+            self._explain(pod, claims, job, line, too_hard)
+            return True
+        return False
+
+    def _explain(self, pod: Pod, claims: list[Claim], job: Job, line: Line, too_hard: bool) -> None:
+        if self._clock() >= line.explained + EXPLAIN_SECONDS or line.rejection is None:
+            before = line.rejection and wording.explain(line.rejection, [""] * len(claims))
+            line.rejection = (
+                TooHard() if too_hard else reject(self._cluster.fleet, job, self._cluster.selectors)
+            )
+            line.explained = self._clock()
+            if before not in (None, wording.explain(line.rejection, [""] * len(claims))):
+                for place in line.pods[1:100]:  # the rest hear of it at their reminder
+                    self.agenda.push(place)
+        elif line.pods[0] == rank(pod) and self._history(pod).told[0]:
+            self._look_again(pod, line.explained + EXPLAIN_SECONDS)
+        message = wording.explain(line.rejection, [str(claim.meta) for claim in claims])
+        self._warn(pod, [(claim, message) for claim in claims], "GpuWaiting")
+
+    def _check_claims(self, claims: Sequence[Claim], pod: Pod | None) -> None:
+        faults = []
+        for claim in claims:
+            try:
+                if concerns_us(claim, self._cluster.classes):
+                    read_demand(claim, self._cluster.classes, self._cluster.selectors)
+            except InvalidParameters as error:
+                faults.append((claim, f"claim {claim.meta} can't be allocated. {error}"))
+        if faults:
+            self._warn(pod, faults, "GpuClaimInvalid")
+
+    def _warn(self, pod: Pod | None, messages: Sequence[tuple[Claim, str]], reason: str) -> None:
+        if pod:
+            history, text = self._history(pod), " ".join(dict.fromkeys(message for _, message in messages))
+            if history.told[0] == text and self._clock() < history.told[1] + REMIND_SECONDS:
+                return
+            history.told = (text, self._clock())
+            self._effects.record(PODS, pod.meta, reason, text, warning=True)
+            reminder = partial(self.look_at, pod.meta.uid)
+            self.agenda.at(self._clock() + REMIND_SECONDS, ("remind", pod.meta.uid), reminder)
+        for claim, message in messages:
+            self._effects.record(CLAIMS, claim.meta, reason, message, warning=True)
+
+    def _allocate(self, pod: Pod, claims: list[Claim], placement: Placement) -> None:
+        self._history(pod).told = ("", 0.0)
+        told: list[str] = []
+
+        def answered(claim: Claim, message: str, outcome: Outcome) -> None:
+            if outcome.done:
+                told.append(message)
+                self._effects.record(CLAIMS, claim.meta, "GpuAllocated", message)
+                self._effects.record(PODS, pod.meta, "GpuAllocated", " ".join(told))
+            elif pod.meta.uid in self._cluster.pods:
+                self._back_off(pod, PAUSE_SECONDS if outcome.error else 0.05)
+                if outcome.error:
+                    text = f"the API server refused the allocation of claim {claim.meta}: {outcome.error}"
+                    self._warn(pod, [(claim, text)], "GpuAllocationRefused")
+
+        for index, claim in enumerate(claims):
+            picks = [pick for pick in placement.picks if pick.claim == index]
+            allocation = allocation_json(claim, placement.node, picks, self._cluster.classes, timestamp())
+            message = wording.granted(str(claim.meta), placement.node, [share_of(pick) for pick in picks])
+            self.flights.allocate(claim, allocation, partial(answered, claim, message))
+
+    def _is_freeable(self, claim: Claim) -> bool:
+        ours = claim.allocation is not None and claim.allocation.by_controller
+        in_use = claim.reserved_for or any(
+            pod.node and not pod.finished for pod in self._cluster.pods_of(claim.meta)
+        )
+        return ours and not in_use and not claim.meta.deleting and claim not in self.flights
+
+    def _reason_to_free(self, claim: Claim) -> str | None:
+        if not (claim.allocation and self._is_freeable(claim)):
+            return None
+        host = self._cluster.fleet.hosts.get(claim.allocation.node)
+        pods = [pod for pod in self._cluster.pods_of(claim.meta) if pod.ready_to_schedule]
+        if not pods:
+            return "no pod is waiting for it"
+        if not (host and host.node):
+            return "that node is gone"
+        # We never allocate while a pod has a refusal, so this one is newer than the allocation.
+        return (
+            f"the scheduler refused the pod: {pods[0].refusal}" if all(pod.refusal for pod in pods) else None
+        )
+
+    def _free_if_idle(self, uid: str) -> None:
+        claim = self._cluster.claims.get(uid)
+        if claim and (reason := self._reason_to_free(claim)):
+            self._free(claim, reason)
+
+    def _free_partial(self, pod: Pod) -> bool:
+        """A pod that holds some of its claims while it waits for the rest could deadlock with another."""
+        held = [
+            claim
+            for claim in self._cluster.claims_of(pod)
+            if self._is_freeable(claim) and len(self._cluster.pods_of(claim.meta)) == 1
+        ]
+        for claim in held:
+            self._free(claim, "the pod's other claims don't fit on that node")
+        return bool(held)
+
+    def _free(self, claim: Claim, reason: str) -> None:
+        assert claim.allocation
+        message = f"claim {claim.meta} gave up its place on {claim.allocation.node}, as {reason}"
+
+        def answered(outcome: Outcome) -> None:
+            if outcome.done:
+                self._effects.record(CLAIMS, claim.meta, "GpuReleased", message)
+            for pod in self._cluster.pods_of(claim.meta):
+                if outcome.done:
+                    self._effects.record(PODS, pod.meta, "GpuReleased", message)
+                else:
+                    self._back_off(pod, GRACE_SECONDS)
+
+        self.flights.free(claim, answered)
+
+    def _evict_if_misplaced(self, pod: Pod, claims: Sequence[Claim]) -> bool:
+        for claim in claims:
+            if claim.allocation and claim.allocation.node not in ("", pod.node):
+                message = (
+                    f"the pod is evicted: it is bound to {pod.node}, but claim {claim.meta} is allocated on "
+                    f"{claim.allocation.node}, so it could never start."
+                )
+                if self._clock() >= self._history(pod).not_before:
+                    self._effects.record(PODS, pod.meta, "GpuEvicted", message, warning=True)
+                    self._effects.evict(pod.meta)
+                    self._back_off(pod, 5 * PAUSE_SECONDS)
+                return True
+        return False
+
+    def _history(self, pod: Pod) -> _History:
+        return self._histories.setdefault(pod.meta.uid, _History())
+
+    def _back_off(self, pod: Pod, first_seconds: float) -> None:
+        history = self._history(pod)
+        history.not_before = self._clock() + min(
+            LONGEST_BACKOFF, first_seconds * 2 ** min(history.setbacks, 16)
+        )
+        history.setbacks += 1
+        self._look_again(pod, history.not_before)
+
+    def _look_again(self, pod: Pod, time: float) -> None:
+        self.agenda.at(time, ("pod", pod.meta.uid), partial(self.look_at, pod.meta.uid))

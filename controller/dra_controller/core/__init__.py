@@ -1,0 +1,1 @@
+"""The allocation core. Objects go in, and a placement or a typed rejection comes out. It makes no request."""

@@ -1,0 +1,164 @@
+"""Every node's GPUs and what is left of them, in an index that finds the tightest fit without a scan."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sortedcontainers import SortedList
+
+from dra_api.fit import Room
+from dra_api.grant import Share
+from dra_api.objects.allocation import Result
+from dra_api.objects.nodes import Node
+from dra_api.objects.pods import Resources
+from dra_api.objects.slices import Gpu, ResourceSlice
+
+
+class Card(NamedTuple):
+    gpu: Gpu
+    room: Room
+    holders: tuple[tuple[str, Share], ...]  # by claim UID
+    offered: bool  # to this allocator
+
+
+class Entry(NamedTuple):
+    """Sorts the fullest GPU first, and among empty ones those of the fullest node."""
+
+    free_mib: int
+    empty_on_node: int
+    node: str
+    position: int
+
+
+@dataclass(slots=True)
+class Host:
+    name: str
+    node: Node | None = None
+    cards: list[Card] = field(default_factory=list)
+    used: Resources = field(default_factory=Counter)
+    slices: dict[str, ResourceSlice] = field(default_factory=dict)
+    holdings: dict[str, list[Result]] = field(default_factory=dict)
+    entries: set[tuple[int, Entry]] = field(default_factory=set)
+
+
+class Fleet:
+    """A setter takes None for an object that is gone. `helped` gathers the nodes where more may now fit."""
+
+    def __init__(self) -> None:
+        self.hosts: dict[str, Host] = {}
+        self.index: dict[int, SortedList[Entry]] = {}  # by a GPU's whole memory
+        self.helped: set[str] = set()
+        self._slice_nodes: dict[str, str] = {}
+        self._holdings: dict[str, tuple[Result, ...]] = {}
+        self._pods: dict[str, tuple[str, Resources]] = {}
+
+    def gpu_hosts(self) -> Iterator[Host]:
+        return (host for host in self.hosts.values() if host.cards and host.node)
+
+    def pod_usage(self, uid: str, node: str) -> Resources | None:
+        """What this pod is already counted for on that node."""
+        counted_on, resources = self._pods.get(uid, ("", None))
+        return resources if counted_on == node else None
+
+    def set_node(self, name: str, node: Node | None) -> None:
+        host = self._host(name)
+        before, host.node = host.node, node
+        if node and (not before or _fit_facts(before) != _fit_facts(node)):
+            self.helped.add(name)
+        self._drop_if_unused(host)
+
+    def set_slice(self, uid: str, published: ResourceSlice | None) -> None:
+        name = published.node if published else self._slice_nodes.pop(uid, "")
+        if not name or (published and published.pool != name):
+            return
+        host = self._host(name)
+        if published:
+            self._slice_nodes[uid], host.slices[uid] = name, published
+        else:
+            del host.slices[uid]
+        self._recount(host, _current_gpus(list(host.slices.values())))
+        self.helped.add(name)
+
+    def set_holding(self, claim_uid: str, results: tuple[Result, ...]) -> None:
+        before = self._holdings.get(claim_uid, ())
+        if results == before:
+            return
+        self._holdings[claim_uid] = results
+        if not results:
+            del self._holdings[claim_uid]
+        for name in {result.pool for result in before + results}:
+            host = self._host(name)
+            host.holdings[claim_uid] = [one for one in results if one.pool == name and not one.admin]
+            if not host.holdings[claim_uid]:
+                del host.holdings[claim_uid]
+            self._recount(host, [card.gpu for card in host.cards])
+        self.helped.update(result.pool for result in before)
+
+    def set_pod(self, uid: str, node: str, resources: Resources) -> None:
+        """An empty node name means that it takes nothing."""
+        if self._pods.get(uid) == (node, resources):
+            return
+        if before := self._pods.pop(uid, None):
+            host = self._host(before[0])
+            host.used -= before[1]
+            self.helped.add(host.name)
+            self._drop_if_unused(host)
+        if node:
+            self._pods[uid] = (node, resources)
+            self._host(node).used += resources
+
+    def _host(self, name: str) -> Host:
+        if name not in self.hosts:
+            self.hosts[name] = Host(name)
+        return self.hosts[name]
+
+    def _drop_if_unused(self, host: Host) -> None:
+        if not (host.node or host.slices or host.holdings or host.used):
+            del self.hosts[host.name]
+
+    def _recount(self, host: Host, gpus: list[Gpu]) -> None:
+        by_name = {gpu.name: gpu for gpu in gpus}
+        holders: dict[str, list[tuple[str, Share]]] = {gpu.uuid: [] for gpu in gpus}
+        for uid, results in host.holdings.items():
+            for result in results:
+                gpu = by_name.get(result.device)
+                if (share := result.share(gpu) if gpu else result.granted) and share.uuid in holders:
+                    holders[share.uuid].append((uid, share))
+        host.cards = [_card(gpu, tuple(holders[gpu.uuid])) for gpu in gpus]
+        empty = sum(card.offered and not card.holders for card in host.cards)
+        entries = {
+            (card.gpu.memory_mib, Entry(card.room.memory_mib, empty, host.name, position))
+            for position, card in enumerate(host.cards)
+            if card.offered
+        }
+        for capacity, entry in host.entries - entries:
+            self.index[capacity].remove(entry)
+        for capacity, entry in entries - host.entries:
+            if capacity not in self.index:
+                self.index[capacity] = SortedList()
+            self.index[capacity].add(entry)
+        for capacity in {capacity for capacity, _ in host.entries if not self.index[capacity]}:
+            del self.index[capacity]
+        host.entries = entries
+        self._drop_if_unused(host)
+
+
+def _card(gpu: Gpu, holders: tuple[tuple[str, Share], ...]) -> Card:
+    room = Room(gpu.memory_mib)
+    for _, share in holders:
+        room = room.minus(share)
+    return Card(gpu, room, holders, gpu.attribute("allocator") == "controller")
+
+
+def _fit_facts(node: Node) -> object:
+    return node.labels, node.taints, node.allocatable
+
+
+def _current_gpus(slices: list[ResourceSlice]) -> list[Gpu]:
+    """None while the pool's newest generation is incomplete, or if it lists a GPU twice."""
+    generation = max((one.generation for one in slices), default=0)
+    newest = [one for one in slices if one.generation == generation]
+    gpus = sorted((gpu for one in newest for gpu in one.gpus), key=lambda gpu: (len(gpu.name), gpu.name))
+    distinct = len({gpu.name for gpu in gpus}) == len({gpu.uuid for gpu in gpus}) == len(gpus)
+    return gpus if distinct and all(one.slice_count == len(newest) for one in newest) else []

@@ -1,0 +1,180 @@
+"""Why a job doesn't fit, as data. Events and commands are renderings of these values."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from dra_api.amounts import MIN_MEMORY_MIB
+from dra_api.fit import Room, Shortfall, shortfall
+from dra_api.names import QUOTA_MEMORY
+from dra_api.objects.taints import untolerated
+from dra_controller.core.demand import Ask
+from dra_controller.core.fleet import Card, Fleet, Host
+from dra_controller.core.job import Allowance, Job, node_objection
+from dra_controller.core.placement import Placer
+from dra_controller.core.search import GaveUp
+from dra_controller.core.selectors import Selectors
+
+Cause = Literal[
+    "fits",
+    "selector",
+    "selector-error",
+    "allocator",
+    "taint",
+    "too-small",
+    "tiny-share",
+    "memory",
+    "cores",
+    "not-empty",
+    "held-whole",
+    "held-by-default",
+]
+WAITING_HELPS: tuple[Cause, ...] = ("fits", "memory", "cores", "not-empty", "held-whole", "held-by-default")
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    card: Card
+    cause: Cause
+    lack: Shortfall | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class NoNode:
+    """No node with GPUs can run the pod."""
+
+    objections: Counter[str]
+
+
+@dataclass(frozen=True, slots=True)
+class NoGpus:
+    """No node has enough GPUs for one of the requests."""
+
+    claim: int
+    ask: Ask  # the last of its alternatives
+    node: str  # the closest
+    verdicts: tuple[Verdict, ...]  # on that node
+    causes: Counter[Cause]  # on all that can run the pod
+    objections: Counter[str]
+    never: bool  # not even if those nodes were empty
+
+
+@dataclass(frozen=True, slots=True)
+class NotTogether:
+    """Each request fits somewhere, but not all on one node and within their constraints."""
+
+    attributes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class OverQuota:
+    allowance: Allowance
+    needed: int
+
+
+@dataclass(frozen=True, slots=True)
+class TooHard:
+    pass
+
+
+Rejection = NoNode | NoGpus | NotTogether | OverQuota | TooHard
+
+
+def reject(fleet: Fleet, job: Job, selectors: Selectors) -> Rejection:
+    """For a job that the Placer found no place for."""
+    try:
+        if over := _over_quota(fleet, job, selectors):
+            return over
+    except GaveUp:
+        return TooHard()
+    hosts: list[Host] = []
+    objections: Counter[str] = Counter()
+    for host in fleet.gpu_hosts():
+        if objection := node_objection(job, host, fleet):
+            objections[objection] += 1
+        else:
+            hosts.append(host)
+    if not hosts:
+        return NoNode(objections)
+    for claim, demand in enumerate(job.demands):
+        for asks in demand.requests:
+            found = [_no_gpus(claim, ask, hosts, objections, selectors) for ask in asks]
+            if all(found) and (last := found[-1]):
+                return replace(last, never=all(one and one.never for one in found))
+    return NotTogether(tuple(sorted({one.attribute for demand in job.demands for one in demand.constraints})))
+
+
+def judge(ask: Ask, card: Card, selectors: Selectors) -> Verdict:
+    for selector in ask.selectors:
+        answer = selectors.evaluate(selector, card.gpu)
+        if isinstance(answer, str):
+            return Verdict(card, "selector-error", detail=f"{selector.path}: {answer}")
+        if not answer:
+            return Verdict(card, "selector", detail=selector.path)
+    if not card.offered:
+        return Verdict(card, "allocator")
+    if taint := untolerated(card.gpu.taints, ask.tolerations):
+        return Verdict(card, "taint", detail=str(taint))
+    need = ask.need(card.gpu.memory_mib)
+    if ask.admin:
+        return Verdict(card, "fits")
+    if need.memory_mib < MIN_MEMORY_MIB:
+        return Verdict(card, "tiny-share")
+    if need.memory_mib > card.gpu.memory_mib:
+        return Verdict(card, "too-small", Shortfall("memory", need, Room(card.gpu.memory_mib)))
+    lack = shortfall(need, card.room)
+    if lack and any(share.whole_by_default for _, share in card.holders):
+        return Verdict(card, "held-by-default", lack)
+    return Verdict(card, lack.lacks if lack else "fits", lack)
+
+
+def distance(verdict: Verdict) -> tuple[int, int]:
+    """Lower for a GPU that is closer to fitting."""
+    order = (
+        "fits",
+        "cores",
+        "memory",
+        "not-empty",
+        "held-by-default",
+        "held-whole",
+        "too-small",
+        "selector-error",
+    )
+    rank = (
+        order.index(verdict.cause) if verdict.cause in order else len(order) + (verdict.cause == "selector")
+    )
+    if verdict.lack is None:
+        return rank, 0
+    need, room = verdict.lack.need, verdict.lack.room
+    return rank, need.cores - room.cores if verdict.cause == "cores" else need.memory_mib - room.memory_mib
+
+
+def _over_quota(fleet: Fleet, job: Job, selectors: Selectors) -> OverQuota | None:
+    placement = Placer(fleet, replace(job, allowances=()), selectors).place() if job.allowances else None
+    needs = [pick.need for pick in placement.picks if not pick.ask.admin] if placement else []
+    for allowance in job.allowances:
+        needed = sum(need.memory_mib if allowance.key == QUOTA_MEMORY else need.cores for need in needs)
+        if needed and allowance.used + needed > allowance.hard:
+            return OverQuota(allowance, needed)
+    return None
+
+
+def _no_gpus(
+    claim: int, ask: Ask, hosts: list[Host], objections: Counter[str], selectors: Selectors
+) -> NoGpus | None:
+    causes: Counter[Cause] = Counter()
+    reports, never = [], True
+    for host in hosts:
+        verdicts = tuple(judge(ask, card, selectors) for card in host.cards)
+        here = Counter(verdict.cause for verdict in verdicts)
+        wanted = ask.count or max(1, len(verdicts) - here["selector"] - here["selector-error"])
+        if here["fits"] >= wanted:
+            return None
+        causes += here
+        possible = sum(here[cause] for cause in WAITING_HELPS) >= wanted
+        never &= not possible
+        nearest = min((distance(one) for one in verdicts if one.cause != "fits"), default=(0, 0))
+        reports.append(((not possible, wanted - here["fits"], nearest, host.name), verdicts))
+    (*_, node), verdicts = min(reports, key=lambda report: report[0])
+    return NoGpus(claim, ask, node, verdicts, causes, objections, never)

@@ -1,0 +1,86 @@
+"""What the allocator does to the cluster: writes on a pool of threads, with their events and spans."""
+
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from opentelemetry.trace import StatusCode
+
+from dra_api.kube.client import Kind
+from dra_api.kube.events import Recorder
+from dra_api.objects.claims import Claim
+from dra_api.objects.meta import Json, Meta
+from dra_api.tracing import claim_span
+from dra_controller.writes import Outcome, Writer
+
+log = logging.getLogger(__name__)
+
+WRITERS = 8
+
+
+class Effects(Protocol):
+    """`then` is called later, on the allocator's own thread."""
+
+    def allocate(self, claim: Claim, allocation: Json, then: Callable[[Outcome], None]) -> None: ...
+    def free(self, claim: Claim, then: Callable[[Outcome], None]) -> None: ...
+    def evict(self, pod: Meta) -> None: ...
+    def report_usage(self, quota: Meta, used: Mapping[str, int]) -> None: ...
+    def record(
+        self, kind: Kind, about: Meta, reason: str, message: str, *, warning: bool = False
+    ) -> None: ...
+
+
+class ApiEffects:
+    def __init__(
+        self, writer: Writer, recorder: Recorder, post: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self._writer, self._recorder, self._post = writer, recorder, post
+        self._pool = ThreadPoolExecutor(WRITERS, thread_name_prefix="write")
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def allocate(self, claim: Claim, allocation: Json, then: Callable[[Outcome], None]) -> None:
+        results = allocation["devices"]["results"]
+        facts = {
+            "k8s.node.name": results[0]["pool"],
+            "aliquot.devices": ",".join(one["device"] for one in results),
+        }
+        self._pool.submit(
+            self._write, "allocate", claim, facts, lambda: self._writer.allocate(claim, allocation), then
+        )
+
+    def free(self, claim: Claim, then: Callable[[Outcome], None]) -> None:
+        self._pool.submit(self._write, "release", claim, {}, lambda: self._writer.free(claim), then)
+
+    def evict(self, pod: Meta) -> None:
+        self._pool.submit(self._writer.evict, pod)
+
+    def report_usage(self, quota: Meta, used: Mapping[str, int]) -> None:
+        self._pool.submit(self._writer.report_usage, quota, used)
+
+    def record(self, kind: Kind, about: Meta, reason: str, message: str, *, warning: bool = False) -> None:
+        self._recorder.record(kind, about, reason, message, warning=warning)
+
+    def _write(
+        self,
+        name: str,
+        claim: Claim,
+        facts: Mapping[str, str],
+        write: Callable[[], Outcome],
+        then: Callable[[Outcome], None],
+    ) -> None:
+        meta = claim.meta
+        try:
+            with claim_span(name, meta.uid, meta.namespace, meta.name) as span:
+                span.set_attributes(facts)
+                outcome = write()
+                if outcome.done:
+                    log.info("%sd claim %s %s", name, meta, " ".join(facts.values()))
+                else:
+                    span.set_status(StatusCode.ERROR, outcome.error or "the claim had changed")
+        except Exception:  # with no outcome, what it may have taken stays counted
+            log.exception("can't %s claim %s", name, meta)
+        else:
+            self._post(lambda: then(outcome))
