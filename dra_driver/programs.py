@@ -3,9 +3,11 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from dra_api.errors import AliquotError
 
@@ -41,3 +43,11 @@ def run_program(
 
 def last_lines(text: str, count: int = 8) -> str:
     return "\n".join(f"  {line}" for line in text.strip().splitlines()[-count:])
+
+
+def replace_process(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
+    try:
+        os.execvpe(command[0], list(command), environment)
+    except OSError as error:
+        raise AliquotError(f"can't run {command[0]}: {error.strerror}") from error

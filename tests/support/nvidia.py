@@ -28,7 +28,9 @@ def real_headers():
 
 
 def real_nvidia_smi():
-    return _find(lambda: debian.unpack("nvidia-smi", ["nvidia-smi"], components=["non-free"]), "usr/lib/**/nvidia-smi")
+    return _find(
+        lambda: debian.unpack("nvidia-smi", ["nvidia-smi"], components=["non-free"]), "usr/lib/**/nvidia-smi"
+    )
 
 
 def old_glibc():

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := PIP_CONSTRAINT=constraints.txt $(BIN)/pip --disable-pip-version-check
+C_SOURCES := $(shell find hook -name '*.[chS]') hook/compile_libraries.py
+PROTOS := $(wildcard api/dra_api/kubelet/*.proto)
+STUBS_DIR ?= api
+
+.PHONY: demo test test-long test-gpu bench lint stubs constraints install
+
+demo: install
+	@$(BIN)/aliquot demo
+
+test: lint
+	$(BIN)/pytest
+
+# Accuracy matrices, soak and scale runs. `make test` runs a sample of each.
+test-long: install
+	$(BIN)/pytest -m long
+
+# Needs an NVIDIA GPU, and no network once `make install` has run.
+test-gpu: install
+	$(BIN)/pytest tests/gpu --real-gpu -m 'not simulator_only' --quiet
+
+# PRELOAD=/path/to/another/hook.so adds that library to the comparison.
+bench: install
+	$(BIN)/python -m benchmarks.hook $(if $(PRELOAD),--compare $(PRELOAD))
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: install
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iapi $(PROTOS) \
+		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(STUBS_DIR))
+
+# Pins the versions that are installed now.
+constraints:
+	$(BIN)/pip freeze --exclude-editable > constraints.txt
+
+install: .venv/installed .venv/compiled
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Aliquot needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	@$(PYTHON) -m venv .venv || { echo "Install your system's python3-venv package and try again." >&2; exit 1; }
+	$(PIP) install --editable '.[dev]'
+	@touch $@ .venv/compiled
+
+.venv/compiled: $(C_SOURCES) | .venv/installed
+	$(BIN)/python hook/compile_libraries.py
+	@touch $@

@@ -1,0 +1,82 @@
+{{/* Names are fixed, since a cluster can have only one driver named gpu.aliquot.dev. */}}
+
+{{- define "aliquot.selector" -}}
+app.kubernetes.io/name: aliquot
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{- define "aliquot.labels" -}}
+app.kubernetes.io/instance: {{ .Release.Name }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/part-of: aliquot
+{{- end }}
+
+{{/* Takes the root and the component's name. */}}
+{{- define "aliquot.pod" -}}
+{{- $values := get .root.Values .component -}}
+serviceAccountName: aliquot-{{ .component }}
+priorityClassName: {{ $values.priorityClassName | quote }}
+imagePullSecrets: {{ toJson .root.Values.imagePullSecrets }}
+nodeSelector: {{ toJson (merge (dict) $values.nodeSelector (dict "kubernetes.io/os" "linux")) }}
+tolerations: {{ toJson $values.tolerations }}
+{{- end }}
+
+{{- define "aliquot.container" -}}
+{{- $image := .root.Values.image -}}
+{{- $repository := required "Set image.repository to where you pushed the image built from the Dockerfile." $image.repository -}}
+name: {{ .component }}
+image: {{ printf "%s:%v" $repository ($image.tag | default .root.Chart.AppVersion) | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+resources: {{ toJson (get .root.Values .component).resources }}
+terminationMessagePolicy: FallbackToLogsOnError
+ports:
+  - {name: http, containerPort: 8080}
+startupProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 1
+  failureThreshold: 300
+readinessProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 2
+  timeoutSeconds: 5
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  timeoutSeconds: 5
+  failureThreshold: 6
+env:
+  - name: NODE_NAME
+    valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+  {{- range $name, $value := .root.Values.env }}
+  - {name: {{ $name | quote }}, value: {{ $value | toString | quote }}}
+  {{- end }}
+{{- end }}
+
+{{/* A service account, bound to the ClusterRole of the same name. */}}
+{{- define "aliquot.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: aliquot-{{ .component }}
+  namespace: {{ .root.Release.Namespace }}
+  labels: {{- include "aliquot.labels" .root | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: aliquot-{{ .component }}
+  labels: {{- include "aliquot.labels" .root | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: aliquot-{{ .component }}}
+subjects:
+  - {kind: ServiceAccount, name: aliquot-{{ .component }}, namespace: {{ .root.Release.Namespace | quote }}}
+{{- end }}
+
+{{- define "aliquot.policyBinding" -}}
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ .name }}
+  labels: {{- include "aliquot.labels" .root | nindent 4 }}
+spec:
+  policyName: {{ .name }}
+  validationActions: [Deny]
+{{- end }}

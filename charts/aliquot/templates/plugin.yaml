@@ -1,0 +1,55 @@
+{{- $part := dict "root" . "component" "plugin" }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: aliquot-plugin
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "aliquot.selector" "plugin" | nindent 4 }}
+    {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "aliquot.selector" "plugin" | nindent 6 }}
+  # Never two on a node: they would share one socket and one checkpoint.
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
+  template:
+    metadata:
+      labels:
+        {{- include "aliquot.selector" "plugin" | nindent 8 }}
+        {{- include "aliquot.labels" . | nindent 8 }}
+    spec:
+      {{- include "aliquot.pod" $part | nindent 6 }}
+      # NVML names processes by their host PIDs.
+      hostPID: true
+      containers:
+        - {{- include "aliquot.container" $part | nindent 10 }}
+          args:
+            - plugin
+            - --node=$(NODE_NAME)
+            - --allocator={{ .Values.allocator }}
+            - --host-root=/host
+            - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
+            {{- with .Values.driverRoot }}
+            - {{ printf "--driver-root=%s" . | quote }}
+            {{- end }}
+          securityContext:
+            # To open the GPUs' device nodes.
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            # The driver may be installed later, as the GPU Operator does.
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: state, mountPath: {{ printf "%s/plugins/gpu.aliquot.dev" .Values.kubeletDir | quote }}}
+            - {name: registry, mountPath: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
+            - {name: cdi, mountPath: /var/run/cdi}
+            - {name: shares, mountPath: /var/run/aliquot}
+      volumes:
+        - {name: host, hostPath: {path: /}}
+        - name: state
+          hostPath: {path: {{ printf "%s/plugins/gpu.aliquot.dev" .Values.kubeletDir | quote }}, type: DirectoryOrCreate}
+        - name: registry
+          hostPath: {path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}, type: Directory}
+        - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
+        - {name: shares, hostPath: {path: /var/run/aliquot, type: DirectoryOrCreate}}

@@ -1,0 +1,77 @@
+"""Where the demo's workloads run: in pods, or where no cluster can start, under `aliquot exec`."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import EVENTS, PODS, Api
+from dra_api.objects.meta import Json
+from dra_driver.manifests import claim_template, claiming_pod
+from dra_driver.programs import run_program
+from dra_driver.sandbox.images import WORKLOAD_IMAGE, WORKLOAD_SCRIPT
+from dra_driver.sandbox.state import Sandbox
+
+T = TypeVar("T")
+MODEL = "RTX2060"
+PATIENCE_SECONDS = 60
+
+
+class Stage(Protocol):
+    def start(self, name: str, share: Mapping[str, object]) -> None: ...
+    def ask(self, name: str, step: str) -> Json:
+        """Runs one step of the workload in that share."""
+
+
+class Pods:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._api = Api.connect(str(sandbox.kubeconfig))
+
+    def start(self, name: str, share: Mapping[str, object]) -> None:
+        pod = claiming_pod(name, name, WORKLOAD_IMAGE, ["workload", "hold"])
+        items = {"apiVersion": "v1", "kind": "List", "items": [claim_template(name, share), pod]}
+        self._sandbox.run("kubectl", "create", "--filename=-", stdin=json.dumps(items))
+
+    def ask(self, name: str, step: str) -> Json:
+        _until(f"pod {name} to run", lambda: self.phase(name) == "Running")
+        answer: Json = json.loads(self._sandbox.run("kubectl", "exec", name, "--", "workload", step))
+        return answer
+
+    def phase(self, name: str) -> str:
+        return str(self._api.get(PODS.path("default", name))["status"]["phase"])
+
+    def event(self, name: str, reason: str) -> str:
+        query = {"fieldSelector": f"involvedObject.name={name},reason={reason}"}
+        events = _until(
+            f"an event on pod {name}", lambda: self._api.get(EVENTS.path("default"), query)["items"]
+        )
+        return str(events[0]["message"])
+
+    def delete(self, name: str) -> None:
+        self._sandbox.run("kubectl", "delete", "pod", name)
+
+
+class Commands:
+    def __init__(self) -> None:
+        self._shares: dict[str, Mapping[str, object]] = {}
+
+    def start(self, name: str, share: Mapping[str, object]) -> None:
+        self._shares[name] = share
+
+    def ask(self, name: str, step: str) -> Json:
+        options = [f"--{key}={value}" for key, value in self._shares[name].items()]
+        aliquot = [sys.executable, "-m", "dra_driver", "exec", f"--simulate={MODEL}", *options]
+        answer: Json = json.loads(run_program([*aliquot, "--", sys.executable, WORKLOAD_SCRIPT, step]))
+        return answer
+
+
+def _until(what: str, look: Callable[[], T]) -> T:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (found := look()):
+        if time.monotonic() > deadline:
+            raise AliquotError(f"gave up waiting for {what}. Look into it with `aliquot sandbox up`.")
+        time.sleep(0.2)
+    return found

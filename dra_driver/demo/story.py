@@ -1,0 +1,100 @@
+"""`aliquot demo`. Every figure comes from the running workloads, and a wrong one ends it with an error."""
+
+import os
+import time
+from pathlib import Path
+
+from dra_api.errors import AliquotError
+from dra_driver.console import messages, results
+from dra_driver.demo.stages import MODEL, Commands, Pods, Stage
+from dra_driver.sandbox import lifecycle
+from dra_driver.sandbox.programs import KUBERNETES
+from dra_driver.sandbox.state import Sandbox
+from dra_hook.simulator import MODELS
+
+SHARES = {"small": 1024, "large": 2048}
+
+
+def run_demo() -> None:
+    card = f"one simulated {MODELS[MODEL].memory_mib} MiB card"
+    if reason := lifecycle.obstacle():
+        messages.print(f"The full demo starts a real Kubernetes, so {reason}.")
+        results.print(f"Here are its first three steps through `aliquot exec`, each on {card}.")
+        _show_limits(Commands(), "Commands")
+        return
+    began = time.monotonic()
+    sandbox = _own_sandbox()
+    try:
+        lifecycle.up(sandbox, lifecycle.Options(gpus=MODEL))
+        results.print(
+            f"A real Kubernetes {KUBERNETES} with no DRA feature gates, Aliquot's chart, and {card}."
+        )
+        pods = Pods(sandbox)
+        _show_limits(pods, "Pods")
+        _show_waiting(pods)
+    finally:
+        if lifecycle.down(sandbox):
+            _step(5, "Everything is removed again.")
+    results.print(
+        f"   That took {time.monotonic() - began:.0f} s. For a cluster to keep, run `aliquot sandbox up`."
+    )
+
+
+def _own_sandbox() -> Sandbox:
+    """Beside the user's own, if they have one. What a killed demo left goes first."""
+    usual = Sandbox.chosen().folder
+    for left in usual.parent.glob(f"{usual.name}-demo-*"):
+        if not Path("/proc", left.name.rpartition("-")[2]).exists():
+            lifecycle.down(Sandbox(left))
+    return Sandbox(usual.with_name(f"{usual.name}-demo-{os.getpid()}"))
+
+
+def _show_limits(stage: Stage, who: str) -> None:
+    _step(1, f"{who} with shares of 1024Mi and 2048Mi each see only their own.")
+    for name, mib in SHARES.items():
+        stage.start(name, {"memory": f"{mib}Mi"})
+    stage.start("capped", {"memory": "1Gi", "cores": 30})
+    for name, mib in SHARES.items():
+        seen = stage.ask(name, "report")
+        cuda, nvml = seen["cuda_total_mib"], seen["nvml_total_mib"]
+        _show(f"{name}: CUDA shows {cuda} MiB and NVML shows {nvml} MiB", cuda == nvml == mib)
+
+    _step(2, "One asks for too much, and its neighbour loses nothing.")
+    result = stage.ask("small", "allocate=2048")["result"]
+    _show(f"small: allocating 2 GiB gives {result}", result == "CUDA_ERROR_OUT_OF_MEMORY")
+    filled = stage.ask("large", "fill")
+    used, total = filled["nvml_used_mib"], filled["nvml_total_mib"]
+    _show(
+        f"large: allocates {filled['allocated_mib']} MiB; with contexts, {used} of {total} MiB", used == total
+    )
+
+    _step(3, "`cores: 30` gets 30% of the GPU's time.")
+    free = stage.ask("large", "work=2")["kernels_per_second"]
+    results.print(f"   large:  {free:.0f} kernels a second, with no core limit")
+    capped = stage.ask("capped", "work=4")["kernels_per_second"]
+    _show(
+        f"capped: {capped:.0f} kernels a second, or {capped / free:.0%} (simulated)",
+        0.24 < capped / free < 0.38,
+    )
+
+
+def _show_waiting(pods: Pods) -> None:
+    _step(4, "A pod that doesn't fit waits, and says by how much.")
+    pods.start("late", {"memory": "3Gi"})
+    event = pods.event("late", "GpuWaiting")
+    results.print(f"   late is {pods.phase('late')}: {event}")
+    pods.delete("large")
+    total = pods.ask("late", "report")["cuda_total_mib"]
+    _show(f"large is deleted, and late is {pods.phase('late')} with {total} MiB", total == 3072)
+
+
+def _step(number: int, title: str) -> None:
+    results.print(f"\n{number}. {title}", style="bold")
+
+
+def _show(finding: str, as_promised: bool) -> None:
+    results.print(f"   {finding}")
+    if not as_promised:
+        raise AliquotError(
+            "that is not what Aliquot promises. Unless the machine is overloaded, it is a bug."
+        )

@@ -1,0 +1,257 @@
+"""Starts and removes a sandbox."""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import NODES, PODS, SLICES, Api
+from dra_api.names import Allocator
+from dra_api.objects.nodes import Node
+from dra_driver.console import messages
+from dra_driver.programs import find_program, last_lines, run_program
+from dra_driver.sandbox import api_nodes, images
+from dra_driver.sandbox.control_plane import control_plane
+from dra_driver.sandbox.credentials import write_credentials
+from dra_driver.sandbox.node import node_programs, snapshotter
+from dra_driver.sandbox.programs import Programs, fetch_programs
+from dra_driver.sandbox.state import NAMESPACE, NODE, RELEASE, Sandbox
+from dra_hook.simulator import SimulatedNode, create_node, parse_gpus
+
+PATIENCE_SECONDS = 120
+_NAMESPACES = ("--net", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child")
+
+
+@dataclass(frozen=True)
+class Options:
+    gpus: str = "RTX2060"
+    api_nodes: int = 0
+    feature_gates: str = ""
+    values: Sequence[str] = ()  # for helm's --set
+
+
+def chart_path() -> Path:
+    package = Path(__file__).parent.parent
+    return package / "chart" if (package / "chart").is_dir() else package.parent / "charts" / "aliquot"
+
+
+def obstacle() -> str | None:
+    """Why no sandbox can run here, if that is so."""
+    if os.geteuid() != 0:
+        return "it must run as root, to create namespaces and mounts"
+    trial = "from dra_driver.sandbox.isolation import rehearse; rehearse()"
+    try:
+        run_program([find_program("unshare", "util-linux"), *_NAMESPACES, sys.executable, "-c", trial])
+    except AliquotError as error:
+        cause = str(error).splitlines()[-1].strip()
+        return f"it must be able to create namespaces and mounts, as in a privileged container ({cause})"
+    return None
+
+
+def up(sandbox: Sandbox, options: Options) -> None:
+    """Leaves nothing behind if it fails or is interrupted."""
+    models = parse_gpus(options.gpus)
+    if reason := obstacle():
+        raise AliquotError(f"can't start a sandbox here: {reason}.")
+    programs = fetch_programs()
+    with _sole_starter(sandbox):
+        try:
+            _create_folder(sandbox, programs)
+            gpus = create_node(sandbox.folder / "gpus", models)
+            messages.print("Starting etcd, Kubernetes and containerd")
+            _start(sandbox, programs, gpus, options.feature_gates)
+            _import_images(sandbox, programs)
+            api = Api.connect(str(sandbox.kubeconfig))
+            _wait(
+                sandbox,
+                "kube-apiserver",
+                lambda: bool(api.get("/api/v1/namespaces/default/serviceaccounts/default")),
+            )
+            _wait(sandbox, "kubelet", lambda: not Node.parse(api.get(NODES.path(name=NODE))).taints)
+            messages.print("Installing the chart with Helm")
+            allocator = install_chart(sandbox, options.values)
+            api_nodes.add_nodes(api, options.api_nodes, models, allocator)
+        except BaseException:
+            down(sandbox)
+            raise
+
+
+def down(sandbox: Sandbox) -> bool:
+    """Returns whether there was anything to remove."""
+    if not sandbox.marker.exists():
+        return False
+    interrupts = {signal.SIGINT, signal.SIGTERM}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)  # a second Ctrl-C must not leave half of it
+    try:
+        if pid := sandbox.pid():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            # It is gone only once the kernel has ended everything else in its namespace.
+            while _is_alive(pid):
+                time.sleep(0.02)
+        for child in sandbox.folder.iterdir():
+            if child.is_dir() and not child.is_symlink():
+                shutil.rmtree(child)
+        shutil.rmtree(sandbox.folder)  # the marker goes last, so that a crash here can be cleaned up too
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return True
+
+
+def install_chart(sandbox: Sandbox, values: Sequence[str] = ()) -> Allocator:
+    """Installs or upgrades it, and waits until the node's GPUs are published."""
+    real_node = {"nodeSelector": {"kubernetes.io/hostname": NODE}}
+    ours = {
+        "image": {"repository": images.DRIVER_REPOSITORY, "tag": images.TAG, "pullPolicy": "Never"},
+        "driverRoot": str(SimulatedNode(sandbox.folder / "gpus", ()).driver_root),
+        "controller": real_node,
+        "plugin": real_node,
+    }
+    where = ("--namespace", NAMESPACE)
+    install = ("helm", "upgrade", "--install", RELEASE, chart_path(), *where, "--create-namespace")
+    sandbox.run(*install, "--values=-", *(f"--set={value}" for value in values), stdin=json.dumps(ours))
+    api = Api.connect(str(sandbox.kubeconfig))
+    _wait(sandbox, "kubelet", lambda: _daemons_are_ready(api))
+    chosen = json.loads(sandbox.run("helm", "get", "values", RELEASE, *where, "--all", "--output=json"))
+    return "scheduler" if chosen["allocator"] == "scheduler" else "controller"
+
+
+def _daemons_are_ready(api: Api) -> bool:
+    for pod in api.get(PODS.path(NAMESPACE))["items"]:
+        for container in pod["status"].get("containerStatuses", ()):
+            ended = container["state"].get("terminated") or container["lastState"].get("terminated", {})
+            if ended.get("exitCode") == 1 and not container["ready"]:
+                raise _Failed(f"the {container['name']} stopped:\n{last_lines(ended.get('message', ''), 4)}")
+    for kind, wanted, ready, updated in (
+        ("daemonsets", "desiredNumberScheduled", "numberReady", "updatedNumberScheduled"),
+        ("deployments", "replicas", "readyReplicas", "updatedReplicas"),
+    ):
+        for one in api.get(f"/apis/apps/v1/namespaces/{NAMESPACE}/{kind}")["items"]:
+            status = one["status"]
+            counts = {status.get(field, 0) for field in (wanted, ready, updated)}
+            if status.get("observedGeneration") != one["metadata"]["generation"] or len(counts) > 1:
+                return False
+    return bool(api.get(SLICES.path(), {"fieldSelector": f"spec.nodeName={NODE}"})["items"])
+
+
+@contextmanager
+def _sole_starter(sandbox: Sandbox) -> Iterator[None]:
+    folder = sandbox.folder
+    busy = (
+        f"a sandbox is already running in {folder}. Use it, remove it with `aliquot sandbox down`, or name "
+    )
+    busy += "another folder in ALIQUOT_SANDBOX_DIR."
+    if sandbox.pid():
+        raise AliquotError(busy)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise AliquotError(
+            f"can't create {folder}: {error.strerror}. Name another in ALIQUOT_SANDBOX_DIR."
+        ) from error
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AliquotError(busy) from None
+        if any(folder.iterdir()) and not sandbox.marker.exists():
+            raise AliquotError(f"{folder} holds files that are not a sandbox's. Name an empty folder.")
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _create_folder(sandbox: Sandbox, programs: Programs) -> None:
+    if sandbox.marker.exists():
+        messages.print(f"Clearing what a stopped sandbox left in {sandbox.folder}")
+    sandbox.marker.touch()
+    for child in set(sandbox.folder.iterdir()) - {sandbox.marker}:
+        shutil.rmtree(child) if child.is_dir() and not child.is_symlink() else child.unlink()
+    sandbox.folder.chmod(0o700)
+    for name in ("bin", "log"):
+        (sandbox.folder / name).mkdir()
+    for name in ("kubectl", "helm"):
+        (sandbox.folder / "bin" / name).symlink_to(programs.path(name))
+
+
+def _start(sandbox: Sandbox, programs: Programs, gpus: SimulatedNode, gates: str) -> None:
+    folder = sandbox.folder
+    plan = {
+        "programs": control_plane(folder, programs, gates) | node_programs(folder, programs, gpus, gates),
+        "device_nodes": ["nvidiactl", "nvidia-uvm", *(f"nvidia{gpu.minor}" for gpu in gpus.gpus)],
+    }
+    (folder / "plan.json").write_text(json.dumps(plan))
+    # No proxy or other setting of the caller's reaches the cluster.
+    search = [programs.containerd_dir, programs.prefix / "bin", "/usr/sbin:/usr/bin:/sbin:/bin"]
+    environment = {"PATH": ":".join(map(str, search)), "HOME": str(folder), "ETCD_UNSUPPORTED_ARCH": "arm64"}
+    with socket.create_server(("127.0.0.1", 0)) as listener, sandbox.log("init").open("wb") as log:
+        write_credentials(sandbox, listener.getsockname()[1])
+        init = [sys.executable, "-m", "dra_driver.sandbox.init", str(folder), str(listener.fileno())]
+        first = subprocess.Popen(
+            [find_program("unshare", "util-linux"), *_NAMESPACES, *init],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=environment,
+            cwd="/",
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+    try:
+        while first.poll() is None and not sandbox.log("kubelet").exists():
+            time.sleep(0.02)
+    except BaseException:
+        first.kill()  # it may not hold its lock yet
+        raise
+
+
+def _import_images(sandbox: Sandbox, programs: Programs) -> None:
+    archive = images.write_images(sandbox.folder)
+    ctr = sandbox.on_node(programs.path("ctr"), "--namespace=k8s.io")
+    _wait(sandbox, "containerd", lambda: bool(run_program([*ctr, "version"])))
+    run_program([*ctr, "images", "import", f"--snapshotter={snapshotter(sandbox.folder)}", archive])
+    archive.unlink()
+
+
+class _Failed(AliquotError):
+    """More waiting won't help."""
+
+
+def _wait(sandbox: Sandbox, program: str, is_ready: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            if is_ready():
+                return
+        except _Failed:
+            raise
+        except AliquotError:
+            pass
+        if sandbox.pid() is None:
+            raise AliquotError(f"the sandbox stopped:\n{last_lines(sandbox.log('init').read_text(), 3)}")
+        said = sandbox.log(program).read_text(errors="replace")
+        if (
+            time.monotonic() > deadline
+            or "unrecognized feature gate" in said
+            or 'feature-gates" flag' in said
+        ):
+            raise AliquotError(f"{program} didn't get ready. Its log ends:\n{last_lines(said, 4)}")
+        time.sleep(0.2)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
