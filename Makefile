@@ -19,7 +19,7 @@ test-long: install
 
 # Needs an NVIDIA GPU, and no network once `make install` has run.
 test-gpu: install
-	$(BIN)/pytest tests/gpu --real-gpu -m 'not simulator_only' --quiet
+	$(BIN)/pytest tests/gpu --real-gpu --quiet
 
 # PRELOAD=/path/to/another/hook.so adds that library to the comparison.
 bench: install

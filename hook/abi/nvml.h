@@ -5,6 +5,7 @@
 #pragma once
 
 typedef struct nvmlDevice_st *nvmlDevice_t;
+typedef struct nvmlEventSet_st *nvmlEventSet_t;
 
 typedef enum {
     NVML_SUCCESS = 0,

@@ -79,7 +79,8 @@ static void *look_up_wrapped(void *handle, const char *name) {
     if (handle == RTLD_NEXT && real) return dlerror(), wrapper;
     void *found = real_dlsym()(handle, name);
     /* Our own export must not make it seem that a driver is loaded, or that it has this function. */
-    if (found == wrapper && !real) found = real_dlsym()(RTLD_NEXT, name);
+    if (found == wrapper && !real && !(found = real_dlsym()(RTLD_NEXT, name)))
+        real_dlsym()(dlopen("libc.so.6", RTLD_LAZY), name); /* before glibc 2.36, a failed RTLD_NEXT set no error */
     __asm__("" : "+r"(found)); /* not a tail call: RTLD_NEXT goes by the return address */
     return found && found == real ? wrapper : found;
 }

@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -80,18 +81,23 @@ static bool damaged(const char *path, const char *fault) {
     return false;
 }
 
-static bool add_share(const char *folder, const char *name) {
+static bool open_share(const char *folder, const char *name, struct share *share) {
     char path[PATH_MAX];
     const char *fault;
-    struct share *share = calloc(1, sizeof *share);
     snprintf(path, sizeof path, "%s/%s/limits", folder, name);
-    if ((fault = share ? read_limits(path, &share->limits) : strerror(errno))) return damaged(path, fault);
+    if ((fault = read_limits(path, &share->limits))) return damaged(path, fault);
     snprintf(path, sizeof path, "%s/%s/ledger", folder, name);
-    if (!share->limits.whole && (fault = map_ledger(path, share))) return damaged(path, fault);
+    if (share->limits.whole || !(fault = map_ledger(path, share))) return true;
+    return free(share->ledger_path), damaged(path, fault);
+}
 
+static bool add_share(const char *folder, const char *name) {
+    struct share *share = calloc(1, sizeof *share);
+    if (!share) return damaged(folder, strerror(errno));
+    if (!open_share(folder, name, share)) return free(share), false;
     struct gpu **gpu = &gpus;
     while (*gpu && strcmp((*gpu)->shares->limits.gpu_uuid, share->limits.gpu_uuid)) gpu = &(*gpu)->next;
-    if (!*gpu && !(*gpu = calloc(1, sizeof **gpu))) return damaged(path, strerror(errno));
+    if (!*gpu && !(*gpu = calloc(1, sizeof **gpu))) return damaged(folder, strerror(errno));
     struct share **last = &(*gpu)->shares;
     while (*last) last = &(*last)->next;
     *last = share;

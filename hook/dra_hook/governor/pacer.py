@@ -12,7 +12,10 @@ SMALLEST_READING = 0.005  # a sample of 0% may be anything up to this
 HIGHEST_COST = 0.1  # longer kernels are paid for through the account
 FEWEST_LAUNCHES = 4  # fewer may fall either side of a window's edge
 COST_MEMORY = 2.0
-MOST_CATCH_UP = 1.25
+MOST_CATCH_UP = 0.04
+NOISE = 0.05  # of one sample
+SATURATED = 0.94
+EDGE_SECONDS = 0.05  # of work that may fall on the other side of a window's edge
 QUIET = 1.0
 HISTORY = 5.0
 
@@ -58,7 +61,7 @@ class Pacer:
     def measure(self, window: Window, busy: float) -> None:
         self._usage, self._measured_until = busy / window.length, window.end
         self._repay_time = max(1.0, 3 * window.period)
-        saved = self._allowed * max(0.5, window.period)
+        saved = EDGE_SECONDS + NOISE * window.period  # only enough for errors of measurement to cancel out
         self._debt = max(-saved, self._debt + busy - self._allowed * window.length)
         launches = self.launches_until(window.end)
         self._pending_busy += busy
@@ -85,10 +88,19 @@ class Pacer:
             self._debt = 0.0
             return None
         behind = self._debt / (allowed * self._repay_time)
-        return allowed / (1 + behind) if behind > 0 else min(1.0, allowed * min(MOST_CATCH_UP, 1 - behind))
+        return (
+            allowed / (1 + behind)
+            if behind > 0
+            else min(1.0, allowed * (1 - behind), allowed + MOST_CATCH_UP)
+        )
 
     def _learn(self, busy: float, launches: float) -> None:
-        changed = self.cost is None or not self.cost / 4 < busy / launches < self.cost * 4
+        if self._usage > SATURATED and self._usage > self._allowed + 2 * NOISE:
+            busy *= 2  # the queue is growing, by how much we can't see
+        expected = (self.cost or 0) * launches
+        beyond_noise = abs(busy - expected) > 2 * NOISE * self._pending_time + EDGE_SECONDS
+        margin = 1.5 if beyond_noise else 6
+        changed = not expected / margin < busy < expected * margin
         kept = 0.0 if changed else COST_MEMORY / (COST_MEMORY + self._pending_time)
         self._busy_sum = self._busy_sum * kept + busy
         self._launch_sum = self._launch_sum * kept + launches

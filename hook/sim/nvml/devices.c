@@ -107,3 +107,7 @@ EXPORT nvmlReturn_t nvmlInternalGetExportTable(const void **out, const void *id)
     static const void *table[512] = {[0] = (void *)(512 * sizeof(void *)), [1 ... 511] = not_supported};
     return *out = table, NVML_SUCCESS;
 }
+
+/* No simulated card raises an event. */
+EXPORT nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) { return *set = (nvmlEventSet_t)&node, NVML_SUCCESS; }
+EXPORT nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) { return NVML_SUCCESS; }

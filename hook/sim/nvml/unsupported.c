@@ -1,0 +1,18 @@
+/* Queries that nvidia-smi needs to find, and that no simulated card supports. It prints N/A for each. */
+#include "library.h"
+
+#define UNSUPPORTED(name) \
+    EXPORT nvmlReturn_t unsupported_##name(void) __asm__("nvml" #name); \
+    nvmlReturn_t unsupported_##name(void) { return NVML_ERROR_NOT_SUPPORTED; }
+
+UNSUPPORTED(DeviceGetDisplayActive)
+UNSUPPORTED(DeviceGetEccMode)
+UNSUPPORTED(DeviceGetEnforcedPowerLimit)
+UNSUPPORTED(DeviceGetFanSpeed)
+UNSUPPORTED(DeviceGetMaxMigDeviceCount)
+UNSUPPORTED(DeviceGetPerformanceState)
+UNSUPPORTED(DeviceGetPowerUsage)
+UNSUPPORTED(DeviceGetTemperature)
+UNSUPPORTED(DeviceGetVirtualizationMode)
+UNSUPPORTED(DeviceIsMigDeviceHandle)
+UNSUPPORTED(DeviceValidateInforom)
