@@ -95,8 +95,10 @@ def prepare(folder: Path) -> tuple[Path, SimulatedNode]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compare", type=lambda text: Path(text).resolve(strict=True), metavar="LIBRARY")
+    parser.add_argument("--compare", type=lambda text: Path(text).absolute(), metavar="LIBRARY")
     other = parser.parse_args().compare
+    if other and not other.is_file():  # the loader would only warn, and measure no hook in its place
+        parser.error(f"there is no library {other}")
     title = "Nanoseconds added to a call (simulated driver)"
     table = Table("Call", "No hook", "Aliquot", *(["Other", "Ratio", "Target"] if other else []), title=title)
     with tempfile.TemporaryDirectory() as folder:

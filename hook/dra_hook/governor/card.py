@@ -8,6 +8,7 @@ from typing import Any
 
 import pynvml
 
+from dra_api.amounts import ALL_CORES
 from dra_hook.governor.division import Demand, divide
 from dra_hook.governor.pacer import Pacer
 from dra_hook.governor.sampling import Reading, Sampler
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 SURVEY_SECONDS = 0.4
 TYPICAL_COST = 1e-3
+FULL = 0.975  # just under what is divided, since samples are noisy
 
 
 class Tenant:
@@ -92,8 +94,10 @@ class Card:
         launching = any(tenant.pacer.launches_until(now) for tenant in self.tenants.values())
         for reading in self._sampler.read(now, owners, launching):
             busy = self._attribute(reading, owners)
+            full = sum(busy.values()) > FULL * reading.window.length
             for tenant in self.tenants.values():
-                tenant.pacer.measure(reading.window, busy[tenant])
+                past_guarantee = tenant.pacer.allowed > tenant.limits.cores / ALL_CORES
+                tenant.pacer.measure(reading.window, busy[tenant], yields=full and past_guarantee)
         if self._sampler.method != self._logged_method:
             self._logged_method = self._sampler.method
             level = logging.INFO if self._logged_method == Method.PROCESS else logging.WARNING

@@ -36,9 +36,10 @@ class Pacer:
         self._history = deque([(now, launches)])
         self._throttled_ns = throttled_ns
         self._last_launch = self._last_throttled = self._woke = self._measured_until = now - QUIET
-        self._allowed = 1.0
+        self.allowed = 1.0
         self._debt = self._usage = 0.0
         self._repay_time = 1.0
+        self._yielding = False
         self._counted: float = launches
         self._pending_busy = self._pending_time = 0.0
         self._busy_sum = self._launch_sum = 0.0
@@ -58,11 +59,14 @@ class Pacer:
         """How many no window has covered yet."""
         return max(0.0, self._launches_at(end) - self._counted)
 
-    def measure(self, window: Window, busy: float) -> None:
+    def measure(self, window: Window, busy: float, yields: bool = False) -> None:
+        """With `yields`, the card was full and this share is the one to make room."""
+        self._yielding = yields and busy > 2 * NOISE * window.length
         self._usage, self._measured_until = busy / window.length, window.end
         self._repay_time = max(1.0, 3 * window.period)
-        saved = EDGE_SECONDS + NOISE * window.period  # only enough for errors of measurement to cancel out
-        self._debt = max(-saved, self._debt + busy - self._allowed * window.length)
+        # Only enough for errors of measurement to cancel out.
+        saved = EDGE_SECONDS + NOISE * window.period
+        self._debt = max(-saved, self._debt + busy - self.allowed * window.length)
         launches = self.launches_until(window.end)
         self._pending_busy += busy
         self._pending_time += window.length if busy else min(window.length, window.period) * bool(launches)
@@ -83,21 +87,21 @@ class Pacer:
 
     def rate(self, allowed: float | None) -> float | None:
         """What to tell the hook, so that the share gets `allowed`."""
-        self._allowed = allowed or 1.0
+        self.allowed = allowed or 1.0
         if allowed is None:
             self._debt = 0.0
             return None
         behind = self._debt / (allowed * self._repay_time)
-        return (
-            allowed / (1 + behind)
-            if behind > 0
-            else min(1.0, allowed * (1 - behind), allowed + MOST_CATCH_UP)
-        )
+        if behind > 0:
+            return allowed / (1 + behind)
+        return allowed if self._yielding else min(1.0, allowed * (1 - behind), allowed + MOST_CATCH_UP)
 
     def _learn(self, busy: float, launches: float) -> None:
-        if self._usage > SATURATED and self._usage > self._allowed + 2 * NOISE:
+        if self._usage > SATURATED and self._usage > self.allowed + 2 * NOISE:
             busy *= 2  # the queue is growing, by how much we can't see
         expected = (self.cost or 0) * launches
+        if self._yielding:  # its launches may be waiting in the queue, which would make them look cheap
+            busy = max(busy, expected)
         beyond_noise = abs(busy - expected) > 2 * NOISE * self._pending_time + EDGE_SECONDS
         margin = 1.5 if beyond_noise else 6
         changed = not expected / margin < busy < expected * margin

@@ -55,6 +55,12 @@ EXPORT nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *
     return index < node.card_count ? (*device = (nvmlDevice_t)&node.cards[index], NVML_SUCCESS) : NVML_ERROR_INVALID_ARGUMENT;
 }
 
+EXPORT nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
+
+EXPORT nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
+    return nvmlDeviceGetHandleByIndex_v2(index, device);
+}
+
 EXPORT nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
     for (unsigned i = 0; i < node.card_count; i++)
         if (!strcmp(node.cards[i].uuid, uuid)) return nvmlDeviceGetHandleByIndex_v2(i, device);

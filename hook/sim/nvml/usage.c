@@ -30,6 +30,19 @@ EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device,
     return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 
+EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_v2_t *list) {
+    return nvmlDeviceGetComputeRunningProcesses_v3(device, count, list);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_v1_t *list) {
+    nvmlProcessInfo_t full[MAX_CLIENTS];
+    if (*count > MAX_CLIENTS) *count = MAX_CLIENTS;
+    nvmlReturn_t result = nvmlDeviceGetComputeRunningProcesses_v3(device, count, list ? full : NULL);
+    for (unsigned i = 0; result == NVML_SUCCESS && i < *count; i++)
+        list[i] = (nvmlProcessInfo_v1_t){full[i].pid, full[i].usedGpuMemory};
+    return result;
+}
+
 EXPORT nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *utilisation) {
     CARD;
     lock_timeline(card);

@@ -1,0 +1,200 @@
+"""The controller beside the real scheduler, on nodes that exist only in the API."""
+
+import os
+import random
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from dra_api.kube.client import CLAIMS, LEASES, NODES, PODS, ApiError
+from dra_api.objects.claims import Claim
+from dra_controller.leader import LEASE_NAME
+from dra_driver.sandbox.state import NAMESPACE, NODE
+from tests.support.cluster import running_cluster
+from tests.support.objects import claim, pod, quota, request
+from tests.support.waiting import eventually
+
+NODE_COUNT, CARD_MIB = 4, 46068
+HOSTNAME = "kubernetes.io/hostname"
+OURS = {"labelSelector": {"matchLabels": {"app": "job"}}, "topologyKey": HOSTNAME}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster(gpus="8xA40", api_nodes=NODE_COUNT) as running:
+        running.api.patch(
+            NODES.path(name=NODE), {"spec": {"taints": [{"key": "real", "effect": "NoSchedule"}]}}
+        )
+        yield running
+
+
+def submit(space, name, *requests, spec=None, **share):
+    space.create(claim(name, *requests, **share), pod(name, **(spec or {})))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [OURS]}}},
+        {"topologySpreadConstraints": [OURS | {"maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}]},
+        {"container": {"ports": [{"containerPort": 80, "hostPort": 80}]}},
+    ],
+    ids=["anti_affinity", "topology_spread", "ports"],
+)
+def test_what_the_controller_doesnt_model_leads_to_another_node(space, spec):
+    for name in "ab":
+        submit(space, name, memory="1Gi", spec=spec | {"labels": {"app": "job"}})
+        assert space.bound(name) == space.claim(name).allocation.node
+    assert space.bound("a") != space.bound("b")
+
+
+def test_pod_affinity_leads_away_from_the_tightest_fit(space):
+    submit(space, "anchor", memory="46000Mi", spec={"labels": {"app": "job"}, "nodeName": "api-node-2"})
+    submit(space, "bait", memory="1Gi", spec={"nodeName": "api-node-0"})
+    submit(
+        space,
+        "job",
+        memory="1Gi",
+        spec={"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [OURS]}}},
+    )
+    assert space.bound("job", 120) == "api-node-2"
+
+
+def test_a_pod_that_no_node_takes_gives_its_allocation_up(space):
+    wants_company = {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [OURS]}}}
+    space.cluster.on_node("kill -STOP $(cat /run/kube-scheduler.pid)")
+    try:
+        submit(space, "job", spec=wants_company)
+        eventually(lambda: space.claim("job").allocation)
+    finally:
+        space.cluster.on_node("kill -CONT $(cat /run/kube-scheduler.pid)")
+    assert "pod affinity" in space.event("job", "GpuReleased")
+    assert space.claim("job").allocation is None
+
+
+def test_an_allocation_is_freed_when_its_pod_goes_before_binding(space):
+    submit(space, "job", spec={"schedulerName": "absent"})
+    eventually(lambda: space.claim("job").allocation)
+    space.kubectl("delete", "pod", "job")
+    eventually(lambda: space.claim("job").allocation is None)
+
+
+def test_a_pod_bound_away_from_its_claim_is_evicted(space):
+    submit(space, "job", spec={"schedulerName": "absent", "nodeSelector": {HOSTNAME: "api-node-0"}})
+    eventually(lambda: space.claim("job").allocation)
+    binding = {"metadata": {"name": "job"}, "target": {"kind": "Node", "name": "api-node-1"}}
+    space.api.create(f"{PODS.path(space.name, 'job')}/binding", binding)
+    assert "allocated on api-node-0" in space.event("job", "GpuEvicted")
+    eventually(lambda: "deletionTimestamp" in space.pod("job")["metadata"])
+
+
+def test_a_pod_with_a_preset_node_gets_its_claim_there(space):
+    submit(space, "job", request(count=2), memory="1Gi", spec={"nodeName": "api-node-3"})
+    eventually(lambda: space.claim("job").reserved_for)
+    assert space.claim("job").allocation.node == "api-node-3"
+
+
+def test_of_20_claims_at_once_under_a_quota_exactly_10_run(space):
+    space.create(quota(memory="10Gi", cores=100))
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(lambda number: submit(space, f"job-{number}", memory="1Gi", cores=5), range(20)))
+    eventually(lambda: sum("nodeName" in one["spec"] for one in space.all(PODS)) >= 10)
+    waiting = [one["metadata"]["name"] for one in space.all(PODS) if "nodeName" not in one["spec"]]
+    assert len(waiting) == 10
+    assert all("1024Mi over ResourceQuota team" in space.event(name, "GpuWaiting") for name in waiting)
+
+    def described():
+        return [line.split() for line in space.kubectl("describe", "quota").splitlines()[-2:]]
+
+    eventually(
+        lambda: (
+            described()
+            == [["gpu.aliquot.dev/cores", "50", "100"], ["gpu.aliquot.dev/memory", "10Gi", "10Gi"]]
+        )
+    )
+
+
+def leader(cluster):
+    holder = cluster.api.get(LEASES.path(NAMESPACE, LEASE_NAME))["spec"].get("holderIdentity", "")
+    return holder.partition("_")[0]
+
+
+def persistently(space, item):
+    while True:
+        try:
+            return space.create(item)
+        except ApiError as error:
+            if error.status == 409:
+                return None
+            if error.status not in (0, 403, 429, 500, 503, 504):  # it refuses all while it starts
+                raise
+            time.sleep(0.2)
+
+
+def held_by_gpu(space):
+    held = Counter()
+    with suppress(ApiError):
+        for allocation in filter(None, (Claim.parse(raw).allocation for raw in space.all(CLAIMS))):
+            held.update({result.granted.uuid: result.granted.memory_mib for result in allocation.results})
+    assert max(held.values(), default=0) <= CARD_MIB
+    return held
+
+
+def kill_leader(cluster, name):
+    os.kill(cluster.pid_of(name), signal.SIGKILL)
+
+
+def freeze_leader(cluster, name):
+    pid = cluster.pid_of(name)
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        eventually(lambda: leader(cluster) != name, 60)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def restart_api_server(cluster, name):
+    cluster.restart("kube-apiserver")
+
+
+FAULTS = (kill_leader, freeze_leader, restart_api_server)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2))])
+def test_a_burst_of_500_through_faults_overcommits_nothing_and_all_that_fit_run(cluster, space, seed):
+    """Each card takes exactly 15 of these claims, so 480 fit."""
+    chance = random.Random(seed)
+    batches = [range(170), range(170, 340), range(340, 500)]
+    for fault, batch in zip(chance.sample(FAULTS, 3), batches, strict=True):
+        eventually(
+            lambda: all(
+                one["status"]["containerStatuses"][0]["ready"] for one in cluster.daemons("controller")
+            ),
+            120,
+        )
+        name, moment = eventually(lambda: leader(cluster)), chance.choice(batch[20:-20])
+        with ThreadPoolExecutor(4) as pool:
+            for number in batch:
+                items = (claim(f"job-{number}", memory="3000Mi"), pod(f"job-{number}"))
+                pool.submit(lambda items=items: [persistently(space, item) for item in items])
+                if number == moment:
+                    striking = pool.submit(fault, cluster, name)
+        striking.result()
+        wanted = min(batch.stop, 480) * 3000
+        eventually(lambda wanted=wanted: held_by_gpu(space).total() >= wanted, 180, every=1)
+    eventually(lambda: sum("nodeName" in one["spec"] for one in space.all(PODS)) == 480, 180, every=1)
+    assert set(held_by_gpu(space).values()) == {45000}
+
+
+def test_a_clean_shutdown_hands_the_lead_over_before_the_lease_ends(cluster, space):
+    name = leader(cluster)
+    cluster.api.patch(NODES.path(name=NODE), {"spec": {"taints": []}})
+    cluster.kubectl("--namespace", NAMESPACE, "delete", "pod", name)
+    assert leader(cluster) != name
+    submit(space, "job", memory="1Gi")
+    assert space.bound("job")

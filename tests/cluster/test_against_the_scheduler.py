@@ -1,0 +1,157 @@
+"""On generated whole-GPU claims and slices, the allocation core agrees with the real kube-scheduler."""
+
+import copy
+import random
+
+import pytest
+
+from dra_api.kube.client import CLAIMS, PODS
+from dra_api.names import DRIVER
+from dra_api.objects.claims import Claim
+from tests.support.cluster import running_cluster
+from tests.support.objects import ATTRIBUTES, claim, first_available, option, pod, request
+from tests.support.waiting import eventually
+from tests.support.world import World, node_objects
+
+MEMORY = f'device.capacity["{DRIVER}"].memory'
+CAPABILITY = f"{ATTRIBUTES}.cudaComputeCapability"
+TESTS = [
+    f'{ATTRIBUTES}.productName.contains("A100")',
+    f'{ATTRIBUTES}.productName.lowerAscii().matches("^nvidia [ah]")',
+    f'{ATTRIBUTES}.productName.split(" ")[0] == "Tesla"',
+    f"{ATTRIBUTES}.index in [0, 2]",
+    f"{ATTRIBUTES}.index % 2 == 1",
+    f"{ATTRIBUTES}.numaNode < 0.5",
+    f'{MEMORY}.compareTo(quantity("46068Mi")) >= 0',
+    f'{MEMORY}.isGreaterThan(quantity("48G"))',
+    f'{MEMORY} == quantity("6144Mi")',
+    f'{MEMORY}.sub(quantity("6Gi")).add(1).isLessThan(quantity("1500m"))',
+    f"{MEMORY}.asInteger() > 20000000000",
+    f"{MEMORY}.isInteger() && {MEMORY}.asApproximateFloat() < 1.2e10",
+    f'{CAPABILITY}.isLessThan(semver("8.0.0"))',
+    f'{CAPABILITY}.compareTo(semver("8.6.0-rc.1")) > 0',
+    f'{CAPABILITY} == semver("8.0.0+build")',
+    f"{CAPABILITY}.major() == 8 && {CAPABILITY}.minor() > 0",
+    f'{ATTRIBUTES}.driverVersion.compareTo(semver("v580.095", true)) == 1',
+    f'cel.bind(gpu, {ATTRIBUTES}, gpu.architecture == "Ampere" && gpu.index != 1)',
+    f"{ATTRIBUTES}.?nvlinkGroup.orValue(7) == 7",
+    f"has({ATTRIBUTES}.nvlinkGroup)",
+    'has(device.attributes["other.example.com"].model)',
+    f'{ATTRIBUTES}.exists(name, name == "nvlinkGroup")',
+    f'sets.contains(["Turing", "Hopper"], [{ATTRIBUTES}.architecture])',
+    'isQuantity("1GiB") || isSemver("1.2")',
+]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster(values=["controller.replicas=0"]) as running:
+        yield running
+
+
+def expression(chance):
+    first, second = chance.sample(TESTS, 2)
+    return chance.choice([first, f"!({first})", f"({first}) || ({second})", f"({first}) && !({second})"])
+
+
+def generated_claim(name, chance):
+    def fields():
+        amount = chance.choice([{}, {}, {"count": 2}, {"count": 3}, {"allocationMode": "All"}])
+        return {"where": expression(chance) if chance.random() < 0.6 else None, **amount}
+
+    requests = [
+        first_available(f"r{index}", a=option(**fields()), b=option(**fields()))
+        if chance.random() < 0.3
+        else request(f"r{index}", **fields())
+        for index in range(chance.randint(1, 3))
+    ]
+    names = [one["name"] for one in requests]
+    constraints = [
+        {
+            "matchAttribute": f"{DRIVER}/{attribute}",
+            "requests": chance.sample(names, chance.randint(0, len(names))),
+        }
+        for attribute in chance.sample(
+            ["productName", "numaNode", "nvlinkGroup"], chance.choice([0, 0, 1, 2])
+        )
+    ]
+    # kube-scheduler stops with an error where a constraint rules out one of `All`, and tries no other choice.
+    return claim(name, *requests, constraints=[] if "All" in str(requests) else constraints)
+
+
+def generated_node(name, chance, gpus=None):
+    gpus = gpus or ",".join(
+        chance.choices(["RTX2060", "K40c", "A40", "A100", "H100"], k=chance.randint(2, 6))
+    )
+    node, published = node_objects(name, gpus, {"case": name})
+    for device in published["spec"]["devices"]:
+        if chance.random() < 0.5:
+            device["attributes"]["nvlinkGroup"] = {"int": chance.randint(0, 1)}
+    return node, published
+
+
+def by_both(space, cases):
+    """Each case is a claim and a node of its own. Returns the devices that each allocator gave it."""
+    ours = {}
+    for wanted, (node, published) in cases:
+        name, world = wanted["metadata"]["name"], World()
+        user = pod(name, nodeSelector=node["metadata"]["labels"])
+        world.put(node, published, wanted, user)
+        world.settle()
+        assert not any("GpuClaimInvalid" in said for said in world.events["Pod", name]), world.said(name)
+        ours[name] = world.allocation(name) and sorted(one.device for one in world.allocation(name).results)
+        published = copy.deepcopy(published)
+        for device in published["spec"]["devices"]:
+            device["attributes"]["allocator"] = {"string": "scheduler"}
+        space.create(node, published)
+    # The scheduler hears of slices and pods by separate watches, so a pod on the last slice goes first.
+    last = cases[-1][1][0]["metadata"]["labels"]
+    space.create(claim("probe", request(adminAccess=True)), pod("probe", nodeSelector=last))
+    space.bound("probe")
+    for wanted, (node, _) in cases:
+        space.create(wanted, pod(wanted["metadata"]["name"], nodeSelector=node["metadata"]["labels"]))
+    eventually(lambda: all(one["status"].get("conditions") for one in space.all(PODS)), 120, every=0.5)
+
+    def theirs():
+        allocations = {raw["metadata"]["name"]: Claim.parse(raw).allocation for raw in space.all(CLAIMS)}
+        return {
+            name: allocations[name] and sorted(one.device for one in allocations[name].results)
+            for name in ours
+        }
+
+    return ours, theirs
+
+
+def agree(ours, theirs, view):
+    """A pod that the scheduler saw before its claim is tried again a moment later."""
+    try:
+        eventually(lambda: view(theirs()) == view(ours), 20, every=0.5)
+    finally:
+        assert view(theirs()) == view(ours)
+
+
+def test_each_selector_matches_the_same_gpus(space):
+    chance = random.Random(0)
+    expressions = TESTS + [expression(chance) for _ in range(30)]
+    cases = [
+        (
+            claim(name, request(where=text, allocationMode="All")),
+            generated_node(name, chance, "RTX2060,K40c,A40,A100,H100"),
+        )
+        for index, text in enumerate(expressions)
+        for name in [f"selector-{index}"]
+    ]
+    ours, theirs = by_both(space, cases)
+    assert len({str(devices) for devices in ours.values()}) > 12
+    agree(ours, theirs, dict)
+
+
+@pytest.mark.parametrize(("seed", "size"), [(0, 150), pytest.param(1, 1000, marks=pytest.mark.long)])
+def test_the_same_claims_fit(space, seed, size):
+    chance = random.Random(seed)
+    names = [f"fit-{seed}-{index}" for index in range(size)]
+    ours, theirs = by_both(
+        space, [(generated_claim(name, chance), generated_node(name, chance)) for name in names]
+    )
+    assert size / 5 < sum(map(bool, ours.values())) < size * 4 / 5
+    agree(ours, theirs, lambda given: {name: bool(devices) for name, devices in given.items()})

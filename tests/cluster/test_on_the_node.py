@@ -1,0 +1,265 @@
+"""The chart's daemons under the real kubelet and containerd, with no feature gates."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import CLAIMS, SLICES, ApiError
+from dra_api.names import ALLOCATOR_SELECTOR, DRIVER
+from dra_driver.sandbox import lifecycle
+from dra_driver.sandbox.images import WORKLOAD_IMAGE
+from dra_driver.sandbox.state import NODE, NODE_ADDRESS
+from tests.support.cluster import running_cluster
+from tests.support.compiler import ROOT
+from tests.support.objects import ATTRIBUTES, cel, claim, device_class, for_requests, pod, request, template
+from tests.support.waiting import eventually
+
+VALUES = (
+    f"env.OTEL_EXPORTER_OTLP_ENDPOINT=http://{NODE_ADDRESS}:4318",
+    "env.OTEL_BSP_SCHEDULE_DELAY=200",
+    "deviceClasses.small.defaults.memory=512Mi",
+)
+REFUSED = "CUDA_ERROR_OUT_OF_MEMORY"
+# What each pod of each example sees. With no gate, capacity.requests is dropped, as its example says.
+EXAMPLES = {
+    "capacity-requests": {"by-capacity": 6144},
+    "cores": {"steady": 1024, "bursty": 1024},
+    "first-claim": {"first": 1024},
+    "quota": {"within": 2048},
+    "selectors": {"choosy": 2048},
+    "shared-claim": {"one": 1536, "other": 1536},
+    "two-gpus": {"pair": 2048},
+    "two-pods": {"small": 1024, "large": 2048},
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster(gpus="2xRTX2060", values=VALUES) as running:
+        yield running
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_example_runs(space, path):
+    # The sandbox can pull no image, and its driver has no nvidia-smi.
+    text = (
+        path.read_text().replace("ubuntu:24.04", WORKLOAD_IMAGE).replace("[nvidia-smi]", "[workload, report]")
+    )
+    space.kubectl("apply", "--filename=-", stdin=text)
+    pods = [one["metadata"]["name"] for one in yaml.safe_load_all(text) if one["kind"] == "Pod"]
+    seen = {name: space.output(name) for name in pods}
+    for figure in ("cuda_total_mib", "nvml_total_mib"):
+        assert {name: report[figure] for name, report in seen.items()} == EXAMPLES[path.stem]
+    assert len({report["uuid"] for report in seen.values()}) == 1
+
+
+def test_the_limit_holds_whatever_the_pod_does_to_its_environment_or_user(space):
+    variables = {"LD_PRELOAD": "libm.so.6", "ALIQUOT_SHARES": "/nowhere", "NVIDIA_VISIBLE_DEVICES": "all"}
+    container = {
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "securityContext": {
+            "runAsUser": 12345,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    space.create(claim("job", memory="1Gi"), pod("job", container=container), pod("root", "job"))
+    assert space.output("job")["gpus"] == space.output("root")["gpus"] == 1
+    as_another_user = (
+        "python3",
+        "-c",
+        "import os, sys; os.setuid(999); os.execve(sys.argv[1], sys.argv[1:], {})",
+    )
+    for name, through in (
+        ("job", ()),
+        ("job", ("env", "-i")),
+        ("job", ("env", "ALIQUOT_SHARES=")),
+        ("root", as_another_user),
+    ):
+        assert space.workload(name, "allocate=900", through=through)["result"] == REFUSED
+        assert space.workload(name, "allocate=500", through=through)["result"] == "CUDA_SUCCESS"
+    assert "libm.so.6" in space.kubectl("exec", "job", "--", "cat", "/proc/self/maps")
+    assert "NVIDIA_VISIBLE_DEVICES=void" in space.kubectl("exec", "job", "--", "env")
+    with pytest.raises(AliquotError, match="Read-only file system"):
+        space.kubectl(
+            "exec", "root", "--", "sh", "-c", "for file in /.aliquot/shares/*/limits; do : > $file; done"
+        )
+
+
+def test_pods_on_one_claim_share_one_budget_and_a_deleted_pod_gives_its_part_back(space):
+    space.create(
+        claim("team", memory="2Gi"), pod("holder", "team", command=["workload", "allocate=1500", "hold"])
+    )
+    space.output("holder")
+    space.create(pod("other", "team"))
+    space.output("other")
+    assert space.workload("other", "allocate=1000")["result"] == REFUSED
+    space.kubectl("delete", "pod", "holder")
+    assert space.workload("other", "allocate=1000")["result"] == "CUDA_SUCCESS"
+
+
+def test_each_container_gets_the_request_that_it_names(space):
+    both = pod("job")
+    first = both["spec"]["containers"][0]
+    both["spec"]["containers"] = [
+        first | {"name": name, "resources": {"claims": [{"name": "job", **named}]}}
+        for name, named in (("a", {"request": "a"}), ("b", {"request": "b"}), ("both", {}))
+    ]
+    space.create(
+        claim(
+            "job", request("a", device_class="small"), request("b"), config=[for_requests("b", memory="1Gi")]
+        ),
+        both,
+    )
+    assert [space.output("job", name)["cuda_total_mib"] for name in ("a", "b", "both")] == [512, 1024, 1536]
+
+
+def test_a_whole_gpu_has_no_hook_and_its_event_says_that_it_was_a_default(space):
+    space.create(claim("job"), pod("job"))
+    assert space.output("job")["cuda_total_mib"] == 6144
+    assert "aliquot" not in space.kubectl("exec", "job", "--", "cat", "/proc/self/maps")
+    assert "by default it takes a whole GPU" in space.event("job", "GpuAllocated")
+
+
+def test_a_bad_share_gets_an_event_and_other_claims_go_on(space):
+    space.create(claim("bad", memory="64Mi", swap=True), pod("bad"), claim("good", memory="1Gi"), pod("good"))
+    assert space.output("good")["cuda_total_mib"] == 1024
+    for kind in ("Pod", "ResourceClaim"):
+        message = space.event("bad", "GpuClaimInvalid", kind)
+        assert "parameters.memory" in message
+        assert "at least 128Mi" in message
+        assert "parameters.swap" in message
+
+
+@pytest.mark.parametrize(
+    ("share", "advice"),
+    [
+        ({"memory": 1024}, "such as 1024Mi"),
+        ({"memory": "4096m"}, "such as 4096Mi"),
+        ({"cores": 150}, "from 0 to 100"),
+        ({"cores": 0.5}, "from 0 to 100"),
+        ({"memroy": "1Gi"}, "no field memroy"),
+        ({"kind": "GpuGrant", "shares": []}, "Only Aliquot's controller"),
+    ],
+)
+def test_admission_refuses_a_bad_share_wherever_it_stands(space, share, advice):
+    for item in (claim("bad", **share), template(claim("bad", **share)), device_class("bad", **share)):
+        with pytest.raises(ApiError, match=advice):
+            space.create(item)
+
+
+def test_admission_passes_every_good_spelling_and_other_drivers_objects(space):
+    good = [{"memory": text} for text in ("4 Gi", "1.5GiB", "4GB", "25%")] + [
+        {"cores": one} for one in (0, 100, "30%")
+    ]
+    space.create(*(claim(f"good-{index}", **share) for index, share in enumerate(good)))
+    foreign = {"opaque": {"driver": "nic.example.com", "parameters": {"memory": 1, "speed": 2}}}
+    space.create(claim("foreign", config=[foreign]), claim("empty") | {"spec": {}})
+    space.create(device_class("nic") | {"spec": {"selectors": cel('device.driver == "nic.example.com"')}})
+    assert len(space.all(CLAIMS)) == len(good) + 2
+
+
+def test_admission_refuses_a_class_without_the_allocator_line_and_prints_it(space):
+    with pytest.raises(ApiError) as caught:
+        space.create(device_class("mine") | {"spec": {"selectors": cel(f'device.driver == "{DRIVER}"')}})
+    assert ALLOCATOR_SELECTOR in str(caught.value)
+
+
+def test_the_plugin_refuses_an_allocation_that_overcommits_and_leaves_running_pods_alone(space):
+    first_gpu = request(where=f"{ATTRIBUTES}.index == 0")
+    space.create(
+        claim("first", first_gpu, memory="4Gi"), pod("first"), claim("forged", first_gpu, memory="4Gi")
+    )
+    space.output("first")
+    allocation = space.api.get(CLAIMS.path(space.name, "first"))["status"]["allocation"]
+    space.create(pod("forged"))
+    space.api.patch(f"{CLAIMS.path(space.name, 'forged')}/status", {"status": {"allocation": allocation}})
+    assert "has 2048Mi free, 2048Mi too little" in space.event("forged", "FailedPrepareDynamicResources")
+    assert space.workload("first", "allocate=3800")["result"] == "CUDA_SUCCESS"
+
+
+def test_deleted_slices_are_restored(cluster):
+    (before,) = cluster.slices(NODE)
+    cluster.api.delete(SLICES.path(name=before["metadata"]["name"]), before["metadata"]["uid"])
+    (after,) = eventually(lambda: cluster.slices(NODE), 10)
+    assert after["spec"]["devices"] == before["spec"]["devices"]
+
+
+def test_a_nodes_plugin_may_write_only_its_own_slices(cluster):
+    (plugin,), (own,) = cluster.daemons("plugin"), cluster.slices(NODE)
+    bound = ("--bound-object-kind=Pod", f"--bound-object-name={plugin['metadata']['name']}")
+    token = cluster.kubectl("--namespace=aliquot", "create", "token", "aliquot-plugin", *bound).strip()
+    other = own | {"metadata": {"name": "other"}, "spec": own["spec"] | {"nodeName": "another-node"}}
+    with pytest.raises(AliquotError, match="node that it runs on"):
+        cluster.kubectl(f"--token={token}", "create", "--filename=-", stdin=json.dumps(other))
+
+
+def test_limits_hold_while_the_plugin_is_killed_and_the_kubelet_and_api_server_restart(cluster, space):
+    space.create(claim("before", memory="1Gi"), pod("before"))
+    space.output("before")
+    (plugin,) = cluster.daemons("plugin")
+    os.kill(cluster.pid_of(plugin["metadata"]["name"]), signal.SIGKILL)
+    assert space.workload("before", "allocate=1024")["result"] == REFUSED
+    cluster.restart("kubelet")
+    cluster.restart("kube-apiserver")
+    eventually(
+        lambda: _answers(
+            lambda: (
+                cluster.slices(NODE)
+                and cluster.daemons("plugin")[0]["status"]["containerStatuses"][0]["restartCount"]
+            )
+        ),
+        90,
+    )
+    space.create(claim("after", memory="2Gi"), pod("after"))
+    assert space.output("after")["cuda_total_mib"] == 2048
+    assert space.pod("before")["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def _answers(look):
+    try:
+        return look()
+    except ApiError:
+        return None
+
+
+def test_allocate_prepare_and_unprepare_are_spans_of_the_claims_one_trace(cluster, space, tmp_path):
+    spans = tmp_path / "spans"
+    spans.touch()
+    command = cluster.sandbox.on_node(
+        sys.executable, ROOT / "tests/support/collector.py", NODE_ADDRESS, spans
+    )
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as collector:
+        try:
+            space.create(claim("job", memory="1Gi"), pod("job", command=["workload", "report"]))
+            trace = space.claim("job").meta.uid.replace("-", "")
+
+            def received():
+                lines = map(json.loads, spans.read_text().splitlines())
+                return {(span["service"], span["name"]) for span in lines if span["trace"] == trace}
+
+            expected = {
+                ("aliquot-controller", "allocate"),
+                ("aliquot-plugin", "prepare"),
+                ("aliquot-plugin", "unprepare"),
+            }
+            eventually(lambda: received() >= expected, 90)
+        finally:
+            os.killpg(collector.pid, signal.SIGKILL)
+    assert trace in cluster.kubectl("--namespace=aliquot", "logs", "daemonset/aliquot-plugin")
+
+
+def test_nothing_of_a_claim_stays_on_the_node(cluster):
+    listing = f"find /run/cdi /run/aliquot/shares /var/lib/kubelet/plugins/{DRIVER}/claims -mindepth 1"
+    eventually(lambda: cluster.on_node(listing) == "", 90, every=0.5)
+
+
+def test_the_scheduler_as_allocator_fails_clearly_with_its_gate_off(cluster):
+    with pytest.raises(AliquotError, match="needs the feature gate DRAConsumableCapacity"):
+        lifecycle.install_chart(cluster.sandbox, ["allocator=scheduler"])

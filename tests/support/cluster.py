@@ -1,0 +1,149 @@
+"""A running sandbox, as the cluster tests use it."""
+
+import json
+import os
+import tempfile
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from dra_api.kube.client import CLAIMS, CLASSES, EVENTS, NODES, PODS, QUOTAS, SLICES, Api, ApiError, Kind
+from dra_api.objects.claims import Claim
+from dra_driver.programs import run_program
+from dra_driver.sandbox import lifecycle
+from dra_driver.sandbox.state import NAMESPACE, Sandbox
+from tests.support.prerequisites import unavailable
+from tests.support.waiting import eventually
+
+TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
+KINDS = {kind.kind: kind for kind in (CLAIMS, CLASSES, NODES, PODS, QUOTAS, SLICES, TEMPLATES)}
+# The DRA gates that Kubernetes 1.36 has on by default, and 1.34 has off.
+GATES_OF_1_36 = ",".join(
+    f"{gate}=true"
+    for gate in (
+        "DRAConsumableCapacity",
+        "DRADeviceBindingConditions",
+        "DRADeviceTaints",
+        "DRAExtendedResource",
+        "DRAPartitionableDevices",
+        "ResourceHealthStatus",
+    )
+)
+_numbers = count()
+
+
+def need_sandbox():
+    if reason := lifecycle.obstacle():
+        unavailable(f"no sandbox can run here: {reason}")
+
+
+@contextmanager
+def running_cluster(**options):
+    need_sandbox()
+    sandbox = Sandbox(Path(tempfile.mkdtemp(prefix="aliquot-test-")))
+    try:
+        lifecycle.up(sandbox, lifecycle.Options(**options))
+        yield Cluster(sandbox)
+    finally:
+        lifecycle.down(sandbox)
+
+
+class Cluster:
+    def __init__(self, sandbox):
+        self.sandbox, self.api = sandbox, Api.connect(str(sandbox.kubeconfig))
+
+    def kubectl(self, *arguments, stdin=""):
+        return self.sandbox.run("kubectl", *arguments, stdin=stdin)
+
+    def on_node(self, script):
+        return run_program(self.sandbox.on_node("sh", "-c", script))
+
+    def restart(self, program):
+        """The sandbox starts it again."""
+        pid = self.on_node(f"cat /run/{program}.pid")
+        self.on_node(f"kill -KILL {pid}")
+        eventually(lambda: self.on_node(f"cat /run/{program}.pid") != pid)
+
+    def daemons(self, component):
+        return self.api.get(
+            PODS.path(NAMESPACE), {"labelSelector": f"app.kubernetes.io/component={component}"}
+        )["items"]
+
+    def pid_of(self, pod_name):
+        """As the host sees it, among this sandbox's own processes."""
+        node_network = os.readlink(f"/proc/{self.sandbox.pid()}/ns/net")
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if f"HOSTNAME={pod_name}\0".encode() in (process / "environ").read_bytes():
+                    parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+                    if os.readlink(f"/proc/{parent}/ns/net") == node_network:
+                        return int(process.name)
+        return None
+
+    def slices(self, node):
+        return self.api.get(SLICES.path(), {"fieldSelector": f"spec.nodeName={node}"})["items"]
+
+    @contextmanager
+    def namespace(self, labels=None):
+        space = Namespace(self, f"test-{next(_numbers)}")
+        self.api.create("/api/v1/namespaces", {"metadata": {"name": space.name, "labels": labels or {}}})
+        with suppress(ApiError):  # the controller manager may be first
+            self.api.create(
+                f"/api/v1/namespaces/{space.name}/serviceaccounts", {"metadata": {"name": "default"}}
+            )
+        try:
+            yield space
+        finally:
+            space.clear()
+
+
+class Namespace:
+    def __init__(self, cluster, name):
+        self.cluster, self.api, self.name = cluster, cluster.api, name
+
+    def create(self, *items):
+        for item in items:
+            kind = KINDS[item["kind"]]
+            self.api.create(kind.path("" if kind in (CLASSES, NODES, SLICES) else self.name), item)
+
+    def kubectl(self, *arguments, stdin=""):
+        return self.cluster.kubectl("--namespace", self.name, *arguments, stdin=stdin)
+
+    def all(self, kind):
+        return [item for page in self.api.list(kind.path(self.name)) for item in page["items"]]
+
+    def pod(self, name):
+        return self.api.get(PODS.path(self.name, name))
+
+    def claim(self, name):
+        return Claim.parse(self.api.get(CLAIMS.path(self.name, name)))
+
+    def bound(self, name, seconds=60):
+        return eventually(lambda: self.pod(name)["spec"].get("nodeName"), seconds)
+
+    def event(self, name, reason, kind="Pod", seconds=60):
+        fields = f"involvedObject.name={name},involvedObject.kind={kind},reason={reason}"
+        found = eventually(
+            lambda: self.api.get(EVENTS.path(self.name), {"fieldSelector": fields})["items"], seconds
+        )
+        return found[-1]["message"]
+
+    def output(self, name, *container):
+        """The first line that the pod's workload printed."""
+        eventually(lambda: self.pod(name)["status"]["phase"] != "Pending", 60, every=0.2)
+        return json.loads(eventually(lambda: self.kubectl("logs", name, *container)).splitlines()[0])
+
+    def workload(self, name, *steps, through=()):
+        lines = self.kubectl("exec", name, "--", *through, "/usr/local/bin/workload", *steps).splitlines()
+        return json.loads(lines[-1])
+
+    def clear(self):
+        # Pods on nodes with no kubelet never finish a graceful deletion.
+        self.kubectl(
+            "delete",
+            "--raw",
+            f"{PODS.path(self.name)}?gracePeriodSeconds=0&fieldSelector=spec.nodeName!=gpu-node",
+        )
+        self.kubectl("delete", "--raw", f"{PODS.path(self.name)}?gracePeriodSeconds=1")
+        self.kubectl("delete", "--raw", CLAIMS.path(self.name))
+        eventually(lambda: not self.all(PODS) and not self.all(CLAIMS), 120, every=0.2)
