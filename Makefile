@@ -5,7 +5,7 @@ C_SOURCES := $(shell find hook -name '*.[chS]') hook/compile_libraries.py
 PROTOS := $(wildcard api/dra_api/kubelet/*.proto)
 STUBS_DIR ?= api
 
-.PHONY: demo test test-long test-gpu bench lint stubs constraints install
+.PHONY: demo test test-long test-gpu bench bench-cluster lint stubs constraints install
 
 demo: install
 	@$(BIN)/aliquot demo
@@ -24,6 +24,11 @@ test-gpu: install
 # PRELOAD=/path/to/another/hook.so adds that library to the comparison.
 bench: install
 	$(BIN)/python -m benchmarks.hook $(if $(PRELOAD),--compare $(PRELOAD))
+	$(BIN)/python -m benchmarks.decisions
+
+# Starts sandboxes, so it needs root.
+bench-cluster: install
+	$(BIN)/python -m benchmarks.binding
 
 lint: install
 	$(BIN)/ruff check

@@ -29,7 +29,7 @@ CONTEXT_MS = 100
 # The title, the program's arguments, the share's cores, and the target as a ratio to the other library.
 CASES = (
     ("launch, unpaced", ["launch"], 0, 0.3),
-    ("launch, paced", ["launch", "0", "4"], 50, 1.0),
+    ("launch, paced", ["launch", "0", "8"], 50, 1.0),
     ("allocate and free", ["allocate"], 0, 0.3),
     ("the same, 10,000 live", ["allocate", "10000"], 0, 0.3),
     ("the same, 100,000 live", ["allocate", "100000"], 0, 0.3),

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dra_api.kube.client import NODES, SLICES, Api
 from dra_api.names import Allocator
+from dra_api.objects.meta import Json
 from dra_hook.simulator import Behaviour, Model, simulated_uuid
 from dra_kubelet_plugin.devices import slice_specs
 from dra_kubelet_plugin.discovery import ARCHITECTURES, Card
@@ -29,11 +30,15 @@ def simulated_cards(node: str, models: Sequence[Model]) -> dict[str, Card]:
     }
 
 
-def add_node(api: Api, name: str, models: Sequence[Model], allocator: Allocator) -> None:
+def node_json(name: str) -> Json:
     room = {"cpu": "128", "memory": "1Ti", "pods": "250"}
     status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
     labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
-    node = api.create(NODES.path(), {"metadata": {"name": name, "labels": labels}, "status": status})
+    return {"metadata": {"name": name, "labels": labels}, "status": status}
+
+
+def add_node(api: Api, name: str, models: Sequence[Model], allocator: Allocator) -> None:
+    node = api.create(NODES.path(), node_json(name))
     owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node["metadata"]["uid"]}
     for number, spec in enumerate(slice_specs(name, simulated_cards(name, models), allocator)):
         metadata = {"name": f"{name}-{number}", "ownerReferences": [owner]}

@@ -15,6 +15,8 @@ from dra_hook.ledger import Method
 
 LONGEST_PERIOD = 1.0
 SAME_PERIOD = 0.02  # stamps this close belong together
+LATENESS = 0.1  # of a sample, after its period has ended
+SHORTEST_SILENCE = 0.3  # that is counted as an idle window
 SURELY_BUSY = 10
 
 
@@ -45,12 +47,12 @@ class Sampler:
             return readings
         if self.method != Method.PROCESS:
             return self._by_device(now)
-        if now - self._until < 2 * self._period + 0.3:
+        if now - self._until < self._period + SHORTEST_SILENCE + LATENESS:
             return []
         # NVML may know our processes by other PIDs, as it does when the governor is in a container.
         if launching and not self._has_matched and (self._card_percent() or 0) >= SURELY_BUSY:
             return self._by_device(now)
-        return [Reading(self._advance(now - self._period - 0.1), {})]
+        return [Reading(self._advance(now - self._period - LATENESS), {})]
 
     def _by_process(self, now: float, pids: Collection[int]) -> Iterator[Reading]:
         try:
@@ -78,7 +80,7 @@ class Sampler:
     def _length_of_period(self, end: float) -> float:
         gap = end - self._last_sample if self._last_sample is not None else None
         self._last_sample = end
-        if gap is None or gap < SAME_PERIOD:
+        if gap is None or gap < SAME_PERIOD:  # the period is not known, so err high
             return min(self._period, max(SAME_PERIOD, end - self._until))
         self._period = min(self._period, gap)
         return gap if gap < 1.5 * self._period else self._period
