@@ -16,13 +16,14 @@ def simulate(allowed, kernels, seconds, period=1 / 6, noise=2, seed=0):
     chance, pacer = random.Random(seed), Pacer(0.0, 0, 0, None)
     queue, launches, owed, interval = deque(), 0, 0.0, 0.004 / allowed
     busy, sampled, window_end, per_second = 0.0, 0.0, chance.uniform(0.02, period), []
-    measured_until = 0.0
+    measured_until, throttled = 0.0, 0
     for step in range(1, round(seconds / STEP) + 1):
         now, left = step * STEP, STEP
         owed = max(-0.05 / interval, owed - STEP / interval)
         while owed <= 0 and len(queue) < 1024:
             queue.append(next(kernels))
             launches, owed = launches + 1, owed + 1
+        throttled += owed > 0
         while queue and left > 0:
             ran = min(left, queue[0])
             busy, left, queue[0] = busy + ran, left - ran, queue[0] - ran
@@ -30,13 +31,13 @@ def simulate(allowed, kernels, seconds, period=1 / 6, noise=2, seed=0):
                 queue.popleft()
         if now >= window_end:
             percent = (busy - sampled) / period * 100 + chance.uniform(-noise, noise) * (busy > sampled)
-            pacer.count(now, launches, 0)
+            pacer.count(now, launches, throttled)
             pacer.measure(
                 Window(now, now - measured_until, period), min(100, max(0, round(percent))) / 100 * period
             )
             sampled, measured_until, window_end = busy, now, window_end + period
         if step % 20 == 0:
-            pacer.count(now, launches, 0)
+            pacer.count(now, launches, throttled)
             interval = (pacer.cost or 0.004) / pacer.rate(allowed)
         if step % 200 == 0:
             per_second.append(busy - sum(per_second))

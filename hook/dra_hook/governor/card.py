@@ -11,7 +11,7 @@ import pynvml
 from dra_api.amounts import ALL_CORES
 from dra_hook.governor.division import Demand, divide
 from dra_hook.governor.pacer import Pacer
-from dra_hook.governor.sampling import Reading, Sampler
+from dra_hook.governor.sampling import LONGEST_PERIOD, Reading, Sampler
 from dra_hook.ledger import Ledger, Method, Process
 from dra_hook.share import Limits
 
@@ -91,7 +91,7 @@ class Card:
             for process in tenant.processes:
                 owners[process.pid].append(tenant)
         self._sampler = self._sampler or Sampler(self._device, now)
-        launching = any(tenant.pacer.launches_until(now) for tenant in self.tenants.values())
+        launching = any(tenant.pacer.launches_until(now - LONGEST_PERIOD) for tenant in self.tenants.values())
         for reading in self._sampler.read(now, owners, launching):
             busy = self._attribute(reading, owners)
             full = sum(busy.values()) > FULL * reading.window.length
@@ -105,7 +105,7 @@ class Card:
 
     def _attribute(self, reading: Reading, owners: dict[int, list[Tenant]]) -> dict[Tenant, float]:
         """Time that several shares could have used goes to them by what their launches should have cost."""
-        present = [tenant for tenant in self.tenants.values() if tenant.processes]
+        present = [tenant for tenant in self.tenants.values() if tenant.processes and tenant.counters.launches]
         parts = [(owners[pid], seconds) for pid, seconds in reading.by_pid.items()]
         busy: dict[Tenant, float] = defaultdict(float)
         for tenants, seconds in [*parts, (present, reading.unattributed)]:

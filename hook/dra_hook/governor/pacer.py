@@ -12,7 +12,8 @@ SMALLEST_READING = 0.005  # a sample of 0% may be anything up to this
 HIGHEST_COST = 0.1  # longer kernels are paid for through the account
 FEWEST_LAUNCHES = 4  # fewer may fall either side of a window's edge
 COST_MEMORY = 2.0
-MOST_CATCH_UP = 0.04
+MOST_CATCH_UP = 0.08
+OWED_SECONDS = 0.5
 NOISE = 0.05  # of one sample
 SATURATED = 0.94
 EDGE_SECONDS = 0.05  # of work that may fall on the other side of a window's edge
@@ -37,7 +38,7 @@ class Pacer:
         self._throttled_ns = throttled_ns
         self._last_launch = self._last_throttled = self._woke = self._measured_until = now - QUIET
         self.allowed = 1.0
-        self._debt = self._usage = 0.0
+        self._debt = self._usage = self._learning_for = 0.0
         self._repay_time = 1.0
         self._yielding = False
         self._counted: float = launches
@@ -64,8 +65,11 @@ class Pacer:
         self._yielding = yields and busy > 2 * NOISE * window.length
         self._usage, self._measured_until = busy / window.length, window.end
         self._repay_time = max(1.0, 3 * window.period)
-        # Only enough for errors of measurement to cancel out.
+        # Enough for errors of measurement to cancel out, and more only for time that we held it back from.
         saved = EDGE_SECONDS + NOISE * window.period
+        self._learning_for += window.length if self.cost else 0
+        if self._learning_for > self._repay_time and self._last_throttled > window.end - window.length:
+            saved += self.allowed * OWED_SECONDS
         self._debt = max(-saved, self._debt + busy - self.allowed * window.length)
         launches = self.launches_until(window.end)
         self._pending_busy += busy

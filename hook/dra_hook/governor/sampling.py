@@ -34,10 +34,12 @@ class Sampler:
         self._until = self._polled = now
         self._last_sample: float | None = None
         self._period = LONGEST_PERIOD
-        self._card_busy = 0.0
+        self._card_busy = self._since_poll = 0.0
         self._has_matched = False
 
     def read(self, now: float, pids: Collection[int], launching: bool) -> list[Reading]:
+        """`launching` says that there were launches long enough ago for a sample to show them."""
+        self._since_poll, self._polled = now - self._polled, now
         try:
             readings = list(self._by_process(now, pids))
         except pynvml.NVMLError_NotSupported:
@@ -88,8 +90,7 @@ class Sampler:
     def _by_device(self, now: float) -> list[Reading]:
         percent = self._card_percent()
         self.method = Method.NOTHING if percent is None else Method.DEVICE
-        self._card_busy += (percent or 0) / 100 * (now - self._polled)
-        self._polled = now
+        self._card_busy += (percent or 0) / 100 * self._since_poll
         end = now - LONGEST_PERIOD / 2  # the figure is about this old
         if end - self._until < LONGEST_PERIOD:
             return []
