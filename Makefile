@@ -29,6 +29,7 @@ bench: install
 # Starts sandboxes, so it needs root.
 bench-cluster: install
 	$(BIN)/python -m benchmarks.binding
+	$(BIN)/python -m benchmarks.node
 
 lint: install
 	$(BIN)/ruff check
@@ -39,6 +40,8 @@ lint: install
 stubs: install
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iapi $(PROTOS) \
 		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(STUBS_DIR))
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iapi api/dra_api/kube/wire.proto \
+		--python_out=$(STUBS_DIR) --mypy_out=$(STUBS_DIR)
 
 # Pins the versions that are installed now.
 constraints:

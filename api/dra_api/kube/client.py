@@ -12,11 +12,13 @@ from kubernetes import client, config
 from kubernetes.client.exceptions import ApiException
 
 from dra_api.errors import AliquotError
-from dra_api.objects.meta import Json
+from dra_api.kube import wire_pb2
+from dra_api.objects.meta import Json, Meta
 
 CONNECT_SECONDS = 5
 READ_SECONDS = 20
 PAGE_SIZE = 500
+_PROTOBUF, _PROTOBUF_MAGIC = "application/vnd.kubernetes.protobuf", b"k8s\0"
 
 
 class Kind(NamedTuple):
@@ -99,8 +101,34 @@ class Api:
         """A merge patch. With metadata.resourceVersion in it, it applies to that version alone."""
         return self._json("PATCH", path, body)
 
+    def patch_metadata(self, path: str, metadata: Json) -> Json:
+        """For a claim's finalizers and annotations.
+
+        Its spec is immutable, and its opaque parameters are compared as bytes. Any write in JSON reformats them,
+        so it is refused for a claim that was created with other spacing or key order. Protobuf keeps the bytes.
+        """
+        try:
+            return self.patch(path, {"metadata": metadata})
+        except ApiError as error:
+            if error.status != 422:
+                raise
+        with self.translating_errors():
+            stored = self._send("GET", path, None, None, READ_SECONDS, accept=_PROTOBUF).data
+            answer: Json = json.loads(
+                self._send("PUT", path, _edited(stored, metadata), None, READ_SECONDS).data
+            )
+            return answer
+
     def delete(self, path: str, uid: str) -> None:
         self._json("DELETE", path, {"preconditions": {"uid": uid}})
+
+    def evict(self, pod: Meta) -> None:
+        options = {"preconditions": {"uid": pod.uid}}
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+        self.create(f"{PODS.path(pod.namespace, pod.name)}/eviction", eviction | {"deleteOptions": options})
+
+    def items(self, path: str, query: Mapping[str, str] | None = None) -> Iterator[Json]:
+        return (item for page in self.list(path, query) for item in page["items"] or ())
 
     def stream(self, path: str, query: Mapping[str, str], timeout: float) -> "Stream":
         with self.translating_errors():
@@ -126,18 +154,31 @@ class Api:
             return answer
 
     def _send(
-        self, method: str, path: str, body: Json | None, query: Mapping[str, str] | None, timeout: float
+        self,
+        method: str,
+        path: str,
+        body: Json | bytes | None,
+        query: Mapping[str, str] | None,
+        timeout: float,
+        accept: str = "application/json",
     ) -> Any:
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         _, url, headers, _, _ = self._client.param_serialize(
             method,
             path,
             query_params=list((query or {}).items()),
-            header_params={"Accept": "application/json", "Content-Type": content_type},
+            header_params={
+                "Accept": accept,
+                "Content-Type": _PROTOBUF if isinstance(body, bytes) else content_type,
+            },
             auth_settings=["BearerToken"],
         )
-        timeouts = (min(CONNECT_SECONDS, timeout), timeout)
-        response = self._client.call_api(method, url, headers, body, _request_timeout=timeouts).response
+        if isinstance(body, dict):  # as kubectl writes it, for the reason that `patch_metadata` gives
+            body = json.dumps(body, sort_keys=True, separators=(",", ":")).encode()
+        limits = urllib3.Timeout(connect=min(CONNECT_SECONDS, timeout), read=timeout)
+        response = self._client.rest_client.pool_manager.urlopen(
+            method, url, body=body, headers=headers, timeout=limits, preload_content=False
+        )
         if response.status >= 300:
             raise ApiError(response.status, _status_message(response.status, response.data))
         return response
@@ -161,6 +202,20 @@ class Stream:
         """Ends a read that another thread is blocked in."""
         with suppress(OSError, RuntimeError, ValueError):  # it has ended already
             self._response.shutdown()
+
+
+def _edited(stored: bytes, metadata: Json) -> bytes:
+    envelope = wire_pb2.Envelope.FromString(stored.removeprefix(_PROTOBUF_MAGIC))
+    content = wire_pb2.Object.FromString(envelope.raw)
+    own = content.metadata
+    own.resource_version = metadata.get("resourceVersion", own.resource_version)
+    own.finalizers[:] = metadata.get("finalizers", list(own.finalizers))
+    for key, value in metadata.get("annotations", {}).items():
+        own.annotations[key] = value or ""
+        if value is None:
+            del own.annotations[key]
+    envelope.raw = content.SerializeToString()
+    return _PROTOBUF_MAGIC + envelope.SerializeToString()
 
 
 def _status_message(status: int, body: bytes) -> str:
