@@ -5,12 +5,14 @@ import platform
 import re
 import shutil
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from dra_api.amounts import MIB
 from dra_api.errors import AliquotError
+from dra_api.files import write_atomically
 from dra_hook.libraries import library_path
 
 CONTAINER_FOLDER = "/.aliquot-sim"  # where the libraries look when ALIQUOT_SIM_DIR is unset
@@ -28,6 +30,7 @@ class Model:
     compute_capability: str
     architecture: int  # NVML's number
     reports_memory: bool = True
+    instances: tuple["Model", ...] = ()  # in MIG mode
 
 
 MODELS = {
@@ -38,6 +41,16 @@ MODELS = {
     "H100": Model("NVIDIA H100 80GB HBM3", 81559, 480, 520, 132, 2048, "9.0", 9),
     "GB10": Model("NVIDIA GB10", 122570, 0, 170, 48, 1536, "12.1", 10, reports_memory=False),
 }
+MODELS["A100MIG"] = replace(
+    MODELS["A100"],
+    instances=tuple(
+        Model(f"{MODELS['A100'].product} MIG {profile}", mib, 0, context_mib, multiprocessors, 2048, "8.0", 7)
+        for profile, mib, context_mib, multiprocessors in (
+            ("3g.40gb", 40192, 200, 42),
+            ("2g.20gb", 19968, 150, 28),
+        )
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +67,14 @@ class Behaviour:
 class SimulatedGpu:
     uuid: str
     minor: int
+    bus: int
     model: Model
+    instance: int = 0  # of MIG, from 1
+
+    @property
+    def capability(self) -> int:
+        """The minor number of a MIG instance's capability device. Its compute instance has the next."""
+        return 3 + 135 * self.minor + 9 * self.instance
 
 
 @dataclass(frozen=True)
@@ -74,6 +94,21 @@ class SimulatedNode:
     def state_dir(self) -> Path:
         return self.folder / "node"
 
+    def device_nodes(self) -> list[str]:
+        """Their paths under /dev."""
+        capabilities = [gpu.capability + step for gpu in self.gpus if gpu.instance for step in (0, 1)]
+        cards = [f"nvidia{gpu.minor}" for gpu in self.gpus if not gpu.instance]
+        return [
+            "nvidiactl",
+            "nvidia-uvm",
+            *cards,
+            *(f"nvidia-caps/nvidia-cap{minor}" for minor in capabilities),
+        ]
+
+    def set_fault(self, uuid: str, kind: Literal["xid", "ecc", "lost", "reset"], value: int = 1) -> None:
+        """0 clears it. A new Xid or ECC count raises an event; `reset` says that the card needs one."""
+        write_atomically(self.state_dir / f"{uuid}.{kind}", str(value).encode())
+
     def environment(self) -> dict[str, str]:
         """Puts a process on this node."""
         return {"ALIQUOT_SIM_DIR": str(self.state_dir), "LD_LIBRARY_PATH": str(self.library_dir)}
@@ -91,8 +126,8 @@ def parse_gpus(text: str) -> list[Model]:
                 "write one as A40, or several as 8xA40 or 2xA40,H100."
             )
         models += [known[match[2]]] * int(match[1] or 1)
-    if len(models) > MAX_GPUS:
-        raise AliquotError(f"a simulated node holds up to {MAX_GPUS} GPUs, and {text!r} is {len(models)}.")
+    if (count := sum(1 + len(model.instances) for model in models)) > MAX_GPUS:
+        raise AliquotError(f"a simulated node holds up to {MAX_GPUS} GPUs, and {text!r} is {count}.")
     return models
 
 
@@ -100,19 +135,34 @@ def simulated_uuid(node_name: str, index: int) -> str:
     return f"GPU-{uuid.UUID(bytes=hashlib.sha256(f'{node_name}/{index}'.encode()).digest()[:16])}"
 
 
+def simulated_gpus(node_name: str, models: Sequence[Model]) -> Iterator[SimulatedGpu]:
+    for index, model in enumerate(models):
+        minor = len(models) - 1 - index  # on real boards it is often not the index
+        bus = (0x10 if 2 * index < len(models) else 0x90) + index  # half of the cards on each NUMA node
+        yield SimulatedGpu(simulated_uuid(node_name, index), minor, bus, model)
+        for number, instance in enumerate(model.instances, start=1):
+            name = simulated_uuid(f"{node_name}/{index}", number).replace("GPU", "MIG")
+            yield SimulatedGpu(name, minor, bus, instance, number)
+
+
 def create_node(folder: Path, models: Sequence[Model], behaviour: Behaviour | None = None) -> SimulatedNode:
     behaviour = behaviour or Behaviour()
-    # On real boards a card's minor number is often not its index.
-    gpus = (
-        SimulatedGpu(simulated_uuid("gpu-node", index), len(models) - 1 - index, model)
-        for index, model in enumerate(models)
-    )
-    node = SimulatedNode(folder, tuple(gpus))
+    node = SimulatedNode(folder, tuple(simulated_gpus("gpu-node", models)))
     node.library_dir.mkdir(parents=True)
     for stem in ("libcuda.so", "libnvidia-ml.so"):
         versioned = f"{stem}.{behaviour.driver_version}"
         shutil.copy(library_path(f"{stem}.1"), node.library_dir / versioned)
         (node.library_dir / f"{stem}.1").symlink_to(versioned)
+    minors = node.driver_root / "proc/driver/nvidia-caps/mig-minors"
+    minors.parent.mkdir(parents=True)
+    minors.write_text(
+        "".join(
+            f"gpu{gpu.minor}/gi{gpu.instance}/{part}access {gpu.capability + step}\n"
+            for gpu in node.gpus
+            if gpu.instance
+            for step, part in enumerate(("", "ci0/"))
+        )
+    )
     node.state_dir.mkdir()
     (node.state_dir / "hardware").write_text(_hardware(node.gpus, behaviour))
     (node.state_dir / "state").touch()
@@ -131,11 +181,11 @@ def _hardware(gpus: Sequence[SimulatedGpu], how: Behaviour) -> str:
         how.context_ms,
     )
     lines: list[tuple[object, ...]] = [("driver", how.driver_version, *timing)]
-    for index, gpu in enumerate(gpus):
+    for gpu in gpus:
         model = gpu.model
-        bus = (0x10 if 2 * index < len(gpus) else 0x90) + index  # half of the cards on each NUMA node
         sizes = (model.memory_mib + model.reserved_mib, model.reserved_mib, model.context_mib)
         threads = (model.multiprocessors, model.threads_per_multiprocessor)
-        kind = (model.compute_capability, model.architecture, int(model.reports_memory), model.product)
-        lines.append(("gpu", gpu.uuid, gpu.minor, bus, *(mib * MIB for mib in sizes), *threads, *kind))
+        kind = (model.compute_capability, model.architecture, int(model.reports_memory))
+        place = (gpu.uuid, gpu.minor, gpu.bus, *(mib * MIB for mib in sizes))
+        lines.append(("gpu", *place, *threads, *kind, gpu.instance, gpu.capability, model.product))
     return "".join(" ".join(map(str, line)) + "\n" for line in lines)

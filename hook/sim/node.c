@@ -20,37 +20,44 @@ static struct card_state *states;
 static int state_file = -1; /* never closed: closing any descriptor of the file would drop the process's locks */
 
 static bool has_device_nodes(const struct card *card) {
-    char path[32];
+    char path[48];
+    snprintf(path, sizeof path, "/dev/nvidia-caps/nvidia-cap%u", card->capability);
+    if (card->instance && access(path, F_OK) != 0) return false;
     snprintf(path, sizeof path, "/dev/nvidia%u", card->minor);
     return access(path, F_OK) == 0 && access("/dev/nvidiactl", F_OK) == 0;
 }
 
 static bool read_card(FILE *file, struct card *card) {
-    int fields = fscanf(file, " gpu %40s %u %u %" SCNu64 " %" SCNu64 " %" SCNu64 " %u %u %u.%u %u %u %63[^\n]",
+    int fields = fscanf(file, " gpu %40s %u %u %" SCNu64 " %" SCNu64 " %" SCNu64 " %u %u %u.%u %u %u %u %u %63[^\n]",
                         card->uuid, &card->minor, &card->bus, &card->total, &card->reserved, &card->context_cost,
                         &card->multiprocessors, &card->threads_per_multiprocessor, &card->major_version,
-                        &card->minor_version, &card->architecture, &card->reports_memory, card->name);
+                        &card->minor_version, &card->architecture, &card->reports_memory, &card->instance,
+                        &card->capability, card->name);
     snprintf(card->bus_id, sizeof card->bus_id, "0000:%02X:00.0", card->bus & 0xff);
-    return fields == 13;
+    return fields == 15;
 }
 
 static void load_node(void) {
     const char *named = getenv("ALIQUOT_SIM_DIR");
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/state", named ? named : CONTAINER_FOLDER);
+    snprintf(node.folder, sizeof node.folder, "%s", named ? named : CONTAINER_FOLDER);
+    snprintf(path, sizeof path, "%s/state", node.folder);
     size_t size = MAX_CARDS * sizeof *states;
     if ((state_file = open(path, O_RDWR | O_CLOEXEC)) < 0 || ftruncate(state_file, size) != 0) return;
     void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, state_file, 0);
-    snprintf(path, sizeof path, "%s/hardware", named ? named : CONTAINER_FOLDER);
+    snprintf(path, sizeof path, "%s/hardware", node.folder);
     FILE *file = mapped == MAP_FAILED ? NULL : fopen(path, "re");
     if (!file) return;
     if (fscanf(file, "driver %31s %u %u %u %u %u", node.driver_version, &node.sample_ms, &node.noise_percent,
                &node.per_process_samples, &node.allocation_us, &node.context_ms) == 6) {
         states = mapped;
         for (int index = 0; index < MAX_CARDS && read_card(file, &node.cards[node.card_count]); index++) {
-            node.cards[node.card_count].state = &states[index];
+            struct card *card = &node.cards[node.card_count];
+            card->state = &states[index];
+            card->parent = card->instance && node.card_count ? card[-1].parent ?: &card[-1] : NULL;
+            if (card->parent && card->parent->minor == card->minor) card->parent->has_instances = true;
             /* A container reaches only the cards whose device nodes it was given. */
-            if (named || has_device_nodes(&node.cards[node.card_count])) node.card_count++;
+            if (named || has_device_nodes(card)) node.card_count++;
         }
     }
     fclose(file);

@@ -41,14 +41,17 @@ struct card {
     char uuid[41], name[64], bus_id[16];
     unsigned minor, bus, multiprocessors, threads_per_multiprocessor, major_version, minor_version, architecture;
     unsigned reports_memory;
+    unsigned instance, capability; /* of a MIG instance: its id from 1, and the minor number that opens it */
+    struct card *parent;
+    bool has_instances;
     uint64_t total, reserved, context_cost;
     struct card_state *state;
 };
 
 struct node {
-    char driver_version[32];
+    char folder[1024], driver_version[32];
     unsigned sample_ms, noise_percent, per_process_samples, allocation_us, context_ms;
-    unsigned card_count; /* the cards that this process can open */
+    unsigned card_count; /* the cards that this process can open; MIG instances follow their parent */
     struct card cards[MAX_CARDS];
 };
 

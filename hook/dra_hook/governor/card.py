@@ -105,7 +105,9 @@ class Card:
 
     def _attribute(self, reading: Reading, owners: dict[int, list[Tenant]]) -> dict[Tenant, float]:
         """Time that several shares could have used goes to them by what their launches should have cost."""
-        present = [tenant for tenant in self.tenants.values() if tenant.processes and tenant.counters.launches]
+        present = [
+            tenant for tenant in self.tenants.values() if tenant.processes and tenant.counters.launches
+        ]
         parts = [(owners[pid], seconds) for pid, seconds in reading.by_pid.items()]
         busy: dict[Tenant, float] = defaultdict(float)
         for tenants, seconds in [*parts, (present, reading.unattributed)]:

@@ -103,6 +103,7 @@ class Pacer:
     def _learn(self, busy: float, launches: float) -> None:
         if self._usage > SATURATED and self._usage > self.allowed + 2 * NOISE:
             busy *= 2  # the queue is growing, by how much we can't see
+            self._learning_for = 0.0
         expected = (self.cost or 0) * launches
         if self._yielding:  # its launches may be waiting in the queue, which would make them look cheap
             busy = max(busy, expected)

@@ -33,6 +33,7 @@ static struct card *card_named(const char *word, size_t length) {
 }
 
 static void add_device(struct card *card) {
+    if (card->has_instances) return;
     struct device *device = &devices[device_count++];
     device->card = card;
     device->primary.device = device->default_pool.device = device->graph_pool.device = device;

@@ -23,6 +23,7 @@ EXPORT const char *nvmlErrorString(nvmlReturn_t error) {
     case NVML_ERROR_INVALID_ARGUMENT: return "Invalid Argument";
     case NVML_ERROR_NOT_SUPPORTED: return "Not Supported";
     case NVML_ERROR_NOT_FOUND: return "Not Found";
+    case NVML_ERROR_GPU_IS_LOST: return "GPU is lost";
     case NVML_ERROR_DRIVER_NOT_LOADED: return "Driver Not Loaded";
     default: return "Unknown Error";
     }
@@ -31,7 +32,21 @@ EXPORT const char *nvmlErrorString(nvmlReturn_t error) {
 nvmlReturn_t find_card(nvmlDevice_t device, struct card **card) {
     if (!users) return NVML_ERROR_UNINITIALIZED;
     *card = (struct card *)device;
-    return *card >= node.cards && *card < node.cards + node.card_count ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
+    if (*card < node.cards || *card >= node.cards + node.card_count) return NVML_ERROR_INVALID_ARGUMENT;
+    return read_fault(*card, "lost") ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
+}
+
+/* The cards among those before `end` that have this parent. */
+static unsigned count_children(const struct card *parent, const struct card *end) {
+    unsigned count = 0;
+    for (const struct card *card = node.cards; card < end; card++) count += card->parent == parent;
+    return count;
+}
+
+static nvmlReturn_t find_child(const struct card *parent, unsigned index, nvmlDevice_t *device) {
+    for (struct card *card = node.cards; card < node.cards + node.card_count; card++)
+        if (card->parent == parent && index-- == 0) return find_card(*device = (nvmlDevice_t)card, &card);
+    return parent ? NVML_ERROR_NOT_FOUND : NVML_ERROR_INVALID_ARGUMENT;
 }
 
 static nvmlReturn_t copy_text(char *to, unsigned length, const char *text) {
@@ -47,12 +62,11 @@ EXPORT nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version) { return *versi
 EXPORT nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) { return nvmlSystemGetCudaDriverVersion(version); }
 
 EXPORT nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
-    return users ? (*count = node.card_count, NVML_SUCCESS) : NVML_ERROR_UNINITIALIZED;
+    return users ? (*count = count_children(NULL, node.cards + node.card_count), NVML_SUCCESS) : NVML_ERROR_UNINITIALIZED;
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device) {
-    if (!users) return NVML_ERROR_UNINITIALIZED;
-    return index < node.card_count ? (*device = (nvmlDevice_t)&node.cards[index], NVML_SUCCESS) : NVML_ERROR_INVALID_ARGUMENT;
+    return users ? find_child(NULL, index, device) : NVML_ERROR_UNINITIALIZED;
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
@@ -62,8 +76,8 @@ EXPORT nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *dev
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
-    for (unsigned i = 0; i < node.card_count; i++)
-        if (!strcmp(node.cards[i].uuid, uuid)) return nvmlDeviceGetHandleByIndex_v2(i, device);
+    for (struct card *card = node.cards; card < node.cards + node.card_count; card++)
+        if (!strcmp(card->uuid, uuid)) return find_card(*device = (nvmlDevice_t)card, &card);
     return users ? NVML_ERROR_NOT_FOUND : NVML_ERROR_UNINITIALIZED;
 }
 
@@ -83,7 +97,10 @@ EXPORT nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *to, unsigned le
         return *out = (value), NVML_SUCCESS; \
     }
 
-GETTER(Index, unsigned, card - node.cards)
+GETTER(Index, unsigned, count_children(NULL, card))
+GETTER(MaxMigDeviceCount, unsigned, card->has_instances ? 7 : 0)
+GETTER(GpuInstanceId, unsigned, card->instance)
+GETTER(ComputeInstanceId, unsigned, 0)
 GETTER(MinorNumber, unsigned, card->minor)
 GETTER(Architecture, nvmlDeviceArchitecture_t, card->architecture)
 GETTER(NumaNodeId, unsigned, card->bus >= 0x80)
@@ -103,7 +120,13 @@ EXPORT nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
-    return NVML_ERROR_NOT_SUPPORTED;
+    CARD;
+    return card->has_instances ? (*current = *pending = 1, NVML_SUCCESS) : NVML_ERROR_NOT_SUPPORTED;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned index, nvmlDevice_t *instance) {
+    CARD;
+    return find_child(card, index, instance);
 }
 
 /* nvidia-smi starts only with this private table. It takes "not supported" from each of its entries. */
@@ -113,7 +136,3 @@ EXPORT nvmlReturn_t nvmlInternalGetExportTable(const void **out, const void *id)
     static const void *table[512] = {[0] = (void *)(512 * sizeof(void *)), [1 ... 511] = not_supported};
     return *out = table, NVML_SUCCESS;
 }
-
-/* No simulated card raises an event. */
-EXPORT nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) { return *set = (nvmlEventSet_t)&node, NVML_SUCCESS; }
-EXPORT nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) { return NVML_SUCCESS; }

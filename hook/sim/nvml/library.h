@@ -5,6 +5,7 @@
 #include "sim/node.h"
 
 nvmlReturn_t find_card(nvmlDevice_t, struct card **);
+unsigned long long read_fault(const struct card *, const char *kind); /* 0 if it has none */
 
 #define CARD \
     struct card *card; \

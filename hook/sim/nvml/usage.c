@@ -45,6 +45,7 @@ EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t device, un
 
 EXPORT nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *utilisation) {
     CARD;
+    if (card->parent || card->has_instances) return NVML_ERROR_NOT_SUPPORTED;
     lock_timeline(card);
     *utilisation = (nvmlUtilization_t){card->state->percent, 0};
     return unlock_timeline(card), NVML_SUCCESS;
@@ -64,7 +65,7 @@ static uint64_t epoch_offset_us(void) {
 EXPORT nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *list,
                                                     unsigned *count, unsigned long long seen) {
     CARD;
-    if (!node.per_process_samples) return NVML_ERROR_NOT_SUPPORTED;
+    if (!node.per_process_samples || card->parent) return NVML_ERROR_NOT_SUPPORTED;
     struct card_state *state = card->state;
     uint64_t offset = epoch_offset_us();
     unsigned room = list ? *count : 0, written = 0;
