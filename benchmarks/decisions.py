@@ -20,7 +20,7 @@ from dra_controller.core.placement import Placer
 from dra_driver.console import results
 from dra_driver.sandbox.api_nodes import node_json, simulated_cards
 from dra_hook.simulator import parse_gpus
-from dra_kubelet_plugin.devices import slice_specs
+from dra_kubelet_plugin.offer.devices import slice_specs
 
 CHURN_ROUNDS = 5
 

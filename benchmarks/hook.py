@@ -20,7 +20,7 @@ from dra_hook.libraries import library_path
 from dra_hook.local import hooked_environment, local_shares
 from dra_hook.share import Limits
 from dra_hook.simulator import Behaviour, SimulatedNode, create_node, parse_gpus
-from dra_kubelet_plugin.driver import find_driver
+from dra_kubelet_plugin.hardware.driver import find_driver
 
 ROOT = Path(__file__).parent.parent
 ROUNDS = 5

@@ -20,7 +20,11 @@ app.add_typer(sandbox, name="sandbox")
 CommandLine = Annotated[list[str], Argument(metavar="-- CMD...", show_default=False)]
 Kubeconfig = Annotated[str | None, Option(help="Defaults to the pod's service account, or to $KUBECONFIG.")]
 Context = Annotated[str | None, Option(help="The kubeconfig's context.")]
-Port = Annotated[int, Option(min=0, max=65535, help="Serves /healthz and /readyz; 0 for none.")]
+Port = Annotated[int, Option(min=0, max=65535, help="Serves /healthz, /readyz and /metrics; 0 for none.")]
+NodeName = Annotated[str, Argument(metavar="NODE", show_default=False)]
+GpuName = Annotated[
+    str, Argument(metavar="GPU", help="A device name, index, UUID or PCI address.", show_default=False)
+]
 PASS_THROUGH = {"allow_interspersed_args": False}
 
 
@@ -71,6 +75,33 @@ def execute(
     from dra_driver.commands.execute import execute_in_share
 
     raise typer.Exit(execute_in_share(command, gpu, simulate, memory, cores))
+
+
+@app.command()
+def cordon(node: NodeName, gpu: GpuName, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
+    """Stop offering one GPU of a node. Its running pods stay."""
+    from dra_api.kube.client import Api
+    from dra_driver.commands.cordon import set_cordon
+
+    set_cordon(Api.connect(kubeconfig, context), node, gpu, cordoned=True)
+
+
+@app.command()
+def uncordon(node: NodeName, gpu: GpuName, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
+    """Offer a cordoned GPU again."""
+    from dra_api.kube.client import Api
+    from dra_driver.commands.cordon import set_cordon
+
+    set_cordon(Api.connect(kubeconfig, context), node, gpu, cordoned=False)
+
+
+@app.command(hidden=True)
+def pre_delete(namespace: str, kubeconfig: Kubeconfig = None, context: Context = None) -> None:
+    """What the chart's Job does before `helm uninstall`."""
+    from dra_api.kube.client import Api
+    from dra_driver.commands.pre_delete import prepare_for_uninstall
+
+    prepare_for_uninstall(Api.connect(kubeconfig, context), namespace)
 
 
 @sandbox.command()
@@ -130,6 +161,11 @@ def plugin(
     host_root: Annotated[Path, Option(help="Where the host's files are mounted.")] = Path("/"),
     driver_root: Annotated[Path | None, Option(help="The NVIDIA driver's root on the host.")] = None,
     kubelet_dir: Path = Path("/var/lib/kubelet"),
+    gpus: Annotated[str, Option(metavar="JSON", help="The chart's rules for which GPUs to offer.")] = "[]",
+    unified_memory: Annotated[
+        str | None, Option(metavar="Q", help="For cards with no memory figure.")
+    ] = None,
+    evict: Annotated[bool, Option(help="Evict a pod that is past its memory limit.")] = False,
     port: Port = 8080,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -138,9 +174,13 @@ def plugin(
     from dra_api.kube.client import Api
     from dra_driver.telemetry import running_daemon
     from dra_kubelet_plugin.daemon import Plugin
-    from dra_kubelet_plugin.settings import Settings
+    from dra_kubelet_plugin.settings import Settings, read_unified_memory
 
-    settings = Settings(node, allocator.value, host_root, driver_root and driver_root.absolute(), kubelet_dir)
+    roots = (host_root, driver_root and driver_root.absolute(), kubelet_dir)
+    unified_mib = read_unified_memory(unified_memory)
+    settings = Settings(
+        node, allocator.value, *roots, selection=gpus, unified_memory_mib=unified_mib, evict=evict
+    )
     with running_daemon("aliquot-plugin") as stop:
         Plugin(Api.connect(kubeconfig, context), settings).run(port, stop)
 

@@ -10,6 +10,11 @@ PARAMETERS_VERSION = "aliquot.dev/v1"
 # With this finalizer, kube-controller-manager clears an allocation when its last pod goes.
 DELETE_PROTECTION = "resource.kubernetes.io/delete-protection"
 
+# On a node: GPUs to keep out, by index, UUID or PCI address.
+EXCLUDE_ANNOTATION = "aliquot.dev/exclude-gpus"
+# On a claim: changed only to give it a new resourceVersion.
+FENCE_ANNOTATION = "aliquot.dev/fence"
+
 QUOTA_MEMORY = f"{DRIVER}/memory"
 QUOTA_CORES = f"{DRIVER}/cores"
 

@@ -1,4 +1,4 @@
-"""The daemons' liveness and readiness probes."""
+"""The daemons' HTTP port: probes and Prometheus metrics."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import AF_INET, AF_INET6, has_dualstack_ipv6
 from socketserver import TCPServer
+
+from prometheus_client import generate_latest
+from prometheus_client.registry import Collector
 
 from dra_api.errors import AliquotError
 
@@ -18,17 +21,22 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def serving_probes(port: int, alive: Callable[[], bool], ready: Callable[[], bool]) -> Iterator[None]:
+def serving_probes(
+    port: int, alive: Callable[[], bool], ready: Callable[[], bool], metrics: Collector
+) -> Iterator[None]:
     """Port 0 serves nothing."""
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            check = {"/healthz": alive, "/readyz": ready}.get(self.path)
+            check = {"/healthz": alive, "/readyz": ready, "/metrics": alive}.get(self.path)
+            body = generate_latest(metrics) if self.path == "/metrics" else b""
             self.send_response(404 if check is None else 200 if check() else 503)
-            self.send_header("Content-Length", "0")
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.send_header("Content-Length", str(len(body)))
             self.end_headers()
+            self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
             """Probes come every few seconds, and would drown the log."""

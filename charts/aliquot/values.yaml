@@ -11,13 +11,33 @@ allocator: controller
 # For claims that name none: "binpack" or "spread".
 placement: binpack
 
-# DeviceClasses beside gpu.aliquot.dev, by name. Each may have CEL selectors and GpuShare defaults.
+# DeviceClasses beside gpu.aliquot.dev and mig.aliquot.dev, by name.
+# Each may have CEL selectors, GpuShare defaults, and the type "gpu" (the default) or "mig".
 deviceClasses: {}
 #  small:
 #    defaults: {memory: 4Gi}
 #  a100-only:
 #    selectors:
 #      - device.attributes["gpu.aliquot.dev"].productName.contains("A100")
+
+# Which GPUs to offer, by index, UUID or PCI address. Every rule whose nodeSelector matches applies.
+gpus: []
+#  - exclude: [0]
+#  - nodeSelector: {kubernetes.io/hostname: workstation}
+#    include: ["0000:3b:00.0"]
+
+# What to offer of a card with no memory of its own, such as GB10: a quantity, or a percentage of the node's RAM.
+unifiedMemory: ""
+
+# Evict a pod that NVML shows past its memory limit. It is reported either way.
+evictOverLimit: false
+
+# These need the Prometheus Operator, and Grafana's dashboard sidecar.
+monitoring:
+  podMonitor: false
+  alerts: false
+  dashboard: false
+  labels: {}
 
 # The NVIDIA driver's root on the nodes. If empty, the plugin looks in the GPU Operator's, GKE's and "/".
 driverRoot: ""

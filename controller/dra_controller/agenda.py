@@ -53,6 +53,10 @@ class Agenda:
     def __len__(self) -> int:
         return len(self._queue)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._places)
+
     def is_waiting(self, uid: str, shape: Hashable) -> bool:
         return uid in self._places and self._places[uid][0] == shape
 

@@ -11,6 +11,7 @@ from dra_api.objects.meta import Meta, timestamp
 from dra_api.objects.pods import Pod
 from dra_api.share import InvalidParameters
 from dra_api.share import Placement as Policy
+from dra_controller import metrics
 from dra_controller.agenda import Agenda, Line, rank
 from dra_controller.core import wording
 from dra_controller.core.allocation import allocation_json, share_of
@@ -106,11 +107,14 @@ class Allocator:
         if pod.refusal and not pod.node:
             return False  # no node would take it, and the scheduler says why. It tells us when that changes
         history = self._history(pod)
-        if self._clock() < history.not_before:
-            self._look_again(pod, history.not_before)
+        if self._clock() < history.not_before or cluster.is_halted():
+            self._look_again(
+                pod, max(history.not_before, self._clock() + PAUSE_SECONDS * cluster.is_halted())
+            )
             return False
         try:
-            return self._place(pod, wanted, history)
+            with metrics.DECISION_SECONDS.time():
+                return self._place(pod, wanted, history)
         except OutOfTime:
             self._look_again(pod, self._clock() + 4 * SELECTOR_SECONDS)
         except InvalidParameters:

@@ -24,6 +24,7 @@ from dra_api.objects.slices import ResourceSlice
 from dra_api.objects.volumes import Volume, VolumeClaim
 from dra_api.probes import serving_probes
 from dra_api.share import Placement
+from dra_controller import metrics
 from dra_controller.effects import ApiEffects
 from dra_controller.engine import Engine
 from dra_controller.leader import Election
@@ -49,7 +50,7 @@ class Controller:
         def alive() -> bool:
             return electing.is_alive() and time.monotonic() - self._last_turn < STUCK_SECONDS
 
-        with serving_probes(port, alive, ready=lambda: self._election.answered):
+        with serving_probes(port, alive, lambda: self._election.answered, metrics.REGISTRY):
             while not stop.wait(CHECK_SECONDS):
                 self._last_turn = time.monotonic()
                 if (term := self._election.term()) is not None:
@@ -80,6 +81,7 @@ class Controller:
                 while leading() and not watch.synced.wait(CHECK_SECONDS):
                     self._last_turn = time.monotonic()
             log.info("leading")
+            stack.enter_context(metrics.leading(engine.agenda))
             wait = 0.0
             while leading():
                 self._last_turn = time.monotonic()

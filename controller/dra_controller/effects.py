@@ -12,6 +12,7 @@ from dra_api.kube.events import Recorder
 from dra_api.objects.claims import Claim
 from dra_api.objects.meta import Json, Meta
 from dra_api.tracing import claim_span
+from dra_controller import metrics
 from dra_controller.writes import Outcome, Writer
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,9 @@ class ApiEffects:
         try:
             with claim_span(name, meta.uid, meta.namespace, meta.name) as span:
                 span.set_attributes(facts)
-                outcome = write()
+                with metrics.WRITE_SECONDS.time():
+                    outcome = write()
+                metrics.WRITES.labels(name, "done" if outcome.done else "failed").inc()
                 if outcome.done:
                     log.info("%sd claim %s %s", name, meta, " ".join(facts.values()))
                 else:

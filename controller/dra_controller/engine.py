@@ -34,13 +34,13 @@ class Engine:
         self.cluster = Cluster()
         self._effects, self._clock = effects, clock
         self._allocator = Allocator(self.cluster, effects, clock, default)
-        self._agenda = self._allocator.agenda
+        self.agenda = self._allocator.agenda
         self._metas: dict[str, Meta] = {}  # of the kinds that are kept by name
         self._changed_claims: dict[str, Meta] = {}
 
     def step(self) -> float:
         """Does one piece of work. Returns when there will be more, unless something changes first."""
-        fleet, agenda, allocator = self.cluster.fleet, self._agenda, self._allocator
+        fleet, agenda, allocator = self.cluster.fleet, self.agenda, self._allocator
         while self._changed_claims:
             _guarded(partial(allocator.claim_changed, self._changed_claims.popitem()[1]))
         for action in agenda.due(self._clock()):
@@ -114,12 +114,12 @@ class Engine:
 
     def _usage_changed(self, namespace: str, fell: bool) -> None:
         if fell:
-            self._agenda.wake(None, namespace)
+            self.agenda.wake(None, namespace)
         self._report_after(REPORT_SECONDS, namespace)
 
     def _report_after(self, seconds: float, namespace: str) -> None:
-        if not self._agenda.has_timer(key := ("quota", namespace, seconds)):
-            self._agenda.at(self._clock() + seconds, key, partial(self._report, namespace))
+        if not self.agenda.has_timer(key := ("quota", namespace, seconds)):
+            self.agenda.at(self._clock() + seconds, key, partial(self._report, namespace))
 
     def _report(self, namespace: str) -> None:
         usage = self.cluster.usage.get(namespace, Counter())

@@ -46,14 +46,14 @@ class Election:
         self._trusted_until = float("-inf")
         with suppress(ApiError):
             lease = self._api.get(self._path, timeout=RETRY_SECONDS)
-            if lease["spec"].get("holderIdentity") == self._identity:
+            if lease.get("spec", {}).get("holderIdentity") == self._identity:
                 self._api.replace(self._path, lease | {"spec": {"holderIdentity": ""}}, timeout=RETRY_SECONDS)
 
     def _take_or_renew(self) -> None:
         began = time.monotonic()
         lease = self._read()
         self.answered = True
-        spec, version = lease["spec"], lease["metadata"].get("resourceVersion")
+        spec, version = lease.get("spec", {}), lease["metadata"].get("resourceVersion")
         if version != self._seen[0]:
             self._seen = (version, time.monotonic())
         holder = spec.get("holderIdentity") or ""

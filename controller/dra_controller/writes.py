@@ -7,15 +7,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from dra_api.kube.client import CLAIMS, PODS, QUOTAS, Api, ApiError
-from dra_api.names import DELETE_PROTECTION
+from dra_api.kube.client import CLAIMS, QUOTAS, Api, ApiError
+from dra_api.names import DELETE_PROTECTION, FENCE_ANNOTATION
 from dra_api.objects.claims import Claim
 from dra_api.objects.meta import Json, Meta
 from dra_api.objects.quotas import written
 
 log = logging.getLogger(__name__)
 
-FENCE_ANNOTATION = "aliquot.dev/fence"
 RETRY_SECONDS = 0.5
 
 
@@ -35,20 +34,17 @@ class Writer:
         """A frozen leader may wake and finish a write. It can only be on a claim that has the finalizer
         and no allocation, so giving each of those a new version makes that write fail.
         """
-        for page in self._api.list(CLAIMS.path()):
-            for raw in page["items"] or ():
-                protected = DELETE_PROTECTION in raw["metadata"].get("finalizers", ())
-                if protected and "allocation" not in raw.get("status", {}):
-                    self._touch(Meta.parse(raw))
+        for raw in self._api.items(CLAIMS.path()):
+            protected = DELETE_PROTECTION in raw["metadata"].get("finalizers", ())
+            if protected and "allocation" not in raw.get("status", {}):
+                self._touch(Meta.parse(raw))
 
     def allocate(self, claim: Claim, allocation: Json) -> Outcome:
         version = claim.meta.version
         if not claim.protected:
             metadata = {"resourceVersion": version, "finalizers": [*claim.finalizers, DELETE_PROTECTION]}
             try:
-                version = self._api.patch(_path(claim.meta), {"metadata": metadata})["metadata"][
-                    "resourceVersion"
-                ]
+                version = self._api.patch_metadata(_path(claim.meta), metadata)["metadata"]["resourceVersion"]
             except ApiError as error:
                 return _refused(error)
         # The order matters: a leader that takes over after this check will find the finalizer.
@@ -58,20 +54,11 @@ class Writer:
         """Fails if a pod has reserved the claim meanwhile. The finalizer goes when the claim is deleted."""
         return self._set_allocation(claim.meta, claim.meta.version, None)
 
-    def evict(self, pod: Meta) -> bool:
-        options = {"preconditions": {"uid": pod.uid}}
-        body = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": pod.name},
-            "deleteOptions": options,
-        }
+    def evict(self, pod: Meta) -> None:
         try:
-            self._api.create(f"{PODS.path(pod.namespace, pod.name)}/eviction", body)
+            self._api.evict(pod)
         except ApiError as error:
             log.warning("can't evict pod %s: %s", pod, error)
-            return False
-        return True
 
     def report_usage(self, quota: Meta, used: Mapping[str, int]) -> None:
         status = {"used": {key: written(key, amount) for key, amount in used.items()}}
@@ -103,8 +90,8 @@ class Writer:
     def _touch(self, claim: Meta) -> Json | None:
         """After this, no earlier write can still land. None if the claim is gone."""
         try:
-            return self._api.patch(
-                _path(claim), {"metadata": {"annotations": {FENCE_ANNOTATION: uuid.uuid4().hex}}}
+            return self._api.patch_metadata(
+                _path(claim), {"annotations": {FENCE_ANNOTATION: uuid.uuid4().hex}}
             )
         except ApiError as error:
             if error.status == 404:

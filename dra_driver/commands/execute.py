@@ -16,8 +16,8 @@ from dra_driver.console import messages
 from dra_hook.local import hooked_environment, local_shares
 from dra_hook.share import Limits
 from dra_hook.simulator import create_node, parse_gpus
-from dra_kubelet_plugin.discovery import Card, discover, start_nvml
-from dra_kubelet_plugin.driver import NoDriver, find_driver
+from dra_kubelet_plugin.hardware.discovery import Card, discover, start_nvml
+from dra_kubelet_plugin.hardware.driver import NoDriver, find_driver
 
 
 def execute_in_share(

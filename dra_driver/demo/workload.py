@@ -13,6 +13,7 @@ import json
 import signal
 import sys
 import time
+import uuid
 from typing import Any
 
 import pynvml
@@ -51,10 +52,12 @@ def checked(answer: tuple[Any, ...]) -> Any:
 
 def report() -> dict[str, object]:
     free, total = checked(cuda.cuMemGetInfo())
-    digits = bytes(checked(cuda.cuDeviceGetUuid(0)).bytes).hex()
+    digits = uuid.UUID(bytes=bytes(checked(cuda.cuDeviceGetUuid(0)).bytes))
     pynvml.nvmlInit()
-    cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-    card = next(one for one in cards if pynvml.nvmlDeviceGetUUID(one).replace("-", "").endswith(digits))
+    try:
+        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{digits}")
+    except pynvml.NVMLError_NotFound:
+        card = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{digits}")
     memory = pynvml.nvmlDeviceGetMemoryInfo(card)
     return {
         "gpus": checked(cuda.cuDeviceGetCount()),

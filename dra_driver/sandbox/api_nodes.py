@@ -6,28 +6,35 @@ from concurrent.futures import ThreadPoolExecutor
 from dra_api.kube.client import NODES, SLICES, Api
 from dra_api.names import Allocator
 from dra_api.objects.meta import Json
-from dra_hook.simulator import Behaviour, Model, simulated_uuid
-from dra_kubelet_plugin.devices import slice_specs
-from dra_kubelet_plugin.discovery import ARCHITECTURES, Card
+from dra_hook.simulator import Behaviour, Model, simulated_gpus
+from dra_kubelet_plugin.hardware.discovery import ARCHITECTURES, Card, Instance
+from dra_kubelet_plugin.offer.devices import assign_names, slice_specs
 
 
 def simulated_cards(node: str, models: Sequence[Model]) -> dict[str, Card]:
-    return {
-        f"gpu-{index}": Card(
-            uuid=simulated_uuid(node, index),
-            index=index,
-            minor=index,
-            product=model.product,
-            memory_mib=model.memory_mib,
-            architecture=ARCHITECTURES[model.architecture],
-            compute_capability=model.compute_capability,
-            driver_version=Behaviour.driver_version,
-            cuda_version="13.0",
-            pci_address=f"0000:{0x10 + index:02x}:00.0",
-            numa_node=2 * index // len(models),
+    """As the plugin would find them."""
+    cards: list[Card] = []
+    for gpu in simulated_gpus(node, models):
+        parent = Instance(cards[-1].physical_uuid, gpu.instance, 0) if gpu.instance else None
+        cards.append(
+            Card(
+                uuid=gpu.uuid,
+                index=len(models) - 1 - gpu.minor,
+                minor=gpu.minor,
+                product=gpu.model.product,
+                memory_mib=0 if gpu.model.instances or not gpu.model.reports_memory else gpu.model.memory_mib,
+                architecture=ARCHITECTURES[gpu.model.architecture],
+                compute_capability=gpu.model.compute_capability,
+                driver_version=Behaviour.driver_version,
+                cuda_version="13.0",
+                pci_address=f"0000:{gpu.bus:02x}:00.0",
+                numa_node=gpu.bus // 0x80,
+                instance=parent,
+            )
         )
-        for index, model in enumerate(models)
-    }
+    usable = [card for card in cards if card.memory_mib]
+    names = assign_names(usable, {})
+    return {names[card.uuid]: card for card in usable}
 
 
 def node_json(name: str) -> Json:

@@ -24,9 +24,10 @@ _PYTHON = "#!/usr/local/bin/python3\n"
 _OCI = "application/vnd.oci.image"
 
 Layer = tuple[Path, str]
+Images = dict[str, tuple[list[Layer], Json]]  # by name: the layers, and how it starts
 
 
-def write_images(folder: Path) -> Path:
+def image_layers(folder: Path) -> Images:
     def fresh(name: str, files: layers.Files) -> Layer:
         return folder / name, layers.write_layer(folder / name, files)
 
@@ -41,15 +42,14 @@ def write_images(folder: Path) -> Path:
     workload = fresh("workload.tar", {"usr/local/bin/workload": _PYTHON + WORKLOAD_SCRIPT.read_text()})
     # A first process gets no signal that it has no handler for, so the shell sets one.
     pause = ["sh", "-c", "trap exit TERM INT; sleep infinity & wait"]
-    images: dict[str, tuple[list[Layer], Json]] = {
+    return {
         PAUSE_IMAGE: ([python], {"Entrypoint": pause}),
         WORKLOAD_IMAGE: ([python, cuda, workload], {"Cmd": ["workload", "report", "hold"]}),
         f"{DRIVER_REPOSITORY}:{TAG}": ([python, dependencies, aliquot], {"Entrypoint": ["aliquot"]}),
     }
-    return _write_archive(folder / "images.tar", images)
 
 
-def _write_archive(path: Path, images: dict[str, tuple[list[Layer], Json]]) -> Path:
+def write_archive(path: Path, images: Images) -> Path:
     with tarfile.open(path, "w") as tar:
 
         def add(kind: str, document: Json, name: str = "") -> Json:

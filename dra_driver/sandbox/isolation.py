@@ -67,6 +67,7 @@ def _private_devices(gpu_nodes: Iterable[str]) -> None:
     staging.mkdir()
     _mount("tmpfs", staging, "tmpfs", options="mode=755")
     for name, number in (_DEVICES | dict.fromkeys([*gpu_nodes, "kmsg"], _DEVICES["null"])).items():
+        (staging / name).parent.mkdir(exist_ok=True)
         os.mknod(staging / name, stat.S_IFCHR, os.makedev(*number))
         (staging / name).chmod(0o666)
     for name, kind, options in (("pts", "devpts", "newinstance,ptmxmode=0666"), ("shm", "tmpfs", "")):

@@ -70,7 +70,8 @@ def up(sandbox: Sandbox, options: Options) -> None:
             gpus = create_node(sandbox.folder / "gpus", models)
             messages.print("Starting etcd, Kubernetes and containerd")
             _start(sandbox, programs, gpus, options.feature_gates)
-            _import_images(sandbox, programs)
+            archive = images.write_archive(sandbox.folder / "images.tar", images.image_layers(sandbox.folder))
+            import_archive(sandbox, programs, archive)
             api = Api.connect(str(sandbox.kubeconfig))
             _wait(
                 sandbox,
@@ -189,7 +190,7 @@ def _start(sandbox: Sandbox, programs: Programs, gpus: SimulatedNode, gates: str
     folder = sandbox.folder
     plan = {
         "programs": control_plane(folder, programs, gates) | node_programs(folder, programs, gpus, gates),
-        "device_nodes": ["nvidiactl", "nvidia-uvm", *(f"nvidia{gpu.minor}" for gpu in gpus.gpus)],
+        "device_nodes": gpus.device_nodes(),
     }
     (folder / "plan.json").write_text(json.dumps(plan))
     # No proxy or other setting of the caller's reaches the cluster.
@@ -216,8 +217,7 @@ def _start(sandbox: Sandbox, programs: Programs, gpus: SimulatedNode, gates: str
         raise
 
 
-def _import_images(sandbox: Sandbox, programs: Programs) -> None:
-    archive = images.write_images(sandbox.folder)
+def import_archive(sandbox: Sandbox, programs: Programs, archive: Path) -> None:
     ctr = sandbox.on_node(programs.path("ctr"), "--namespace=k8s.io")
     _wait(sandbox, "containerd", lambda: bool(run_program([*ctr, "version"])))
     run_program([*ctr, "images", "import", f"--snapshotter={snapshotter(sandbox.folder)}", archive])

@@ -23,9 +23,19 @@ class _Stored(BaseModel):
     version: Literal[1]
 
 
+class Fault(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+    reason: str
+    boot_id: str
+    time: float  # since the epoch
+    needs_reset: bool = True
+
+
 class NodeRecord(_Stored):
     names: dict[str, str] = {}  # device names, by UUID
     allocator: str = ""  # the one that all of the node's claims came from
+    faults: dict[str, Fault] = {}  # by the physical card's UUID
 
 
 class PreparedClaim(_Stored):

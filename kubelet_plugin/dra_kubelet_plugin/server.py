@@ -1,7 +1,9 @@
-"""The two gRPC services that the kubelet calls."""
+"""The gRPC services that the kubelet calls."""
 
 import logging
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,20 +13,30 @@ import grpc
 
 from dra_api.errors import AliquotError
 from dra_api.kube.client import CLAIMS, Api
-from dra_api.kubelet import dra_pb2, dra_pb2_grpc, registration_pb2, registration_pb2_grpc
+from dra_api.kubelet import (
+    dra_pb2,
+    dra_pb2_grpc,
+    health_pb2,
+    health_pb2_grpc,
+    registration_pb2,
+    registration_pb2_grpc,
+)
 from dra_api.names import DRIVER
 from dra_api.objects.claims import Claim
 from dra_api.tracing import claim_span
-from dra_kubelet_plugin import cdi
-from dra_kubelet_plugin.preparer import Preparer
+from dra_kubelet_plugin.claims import cdi
+from dra_kubelet_plugin.claims.preparer import Preparer
+from dra_kubelet_plugin.monitor.tenants import Tenants
 from dra_kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
 
+HEALTH_SECONDS = 10  # after 30 s with no report, the kubelet calls a device's health unknown
+
 
 class DraService(dra_pb2_grpc.DRAPluginServicer):
-    def __init__(self, api: Api, preparer: Preparer, node: str) -> None:
-        self._api, self._preparer, self._node = api, preparer, node
+    def __init__(self, api: Api, preparer: Preparer, tenants: Tenants, node: str) -> None:
+        self._api, self._preparer, self._tenants, self._node = api, preparer, tenants, node
 
     def NodePrepareResources(
         self, request: dra_pb2.NodePrepareResourcesRequest, context: Any
@@ -52,6 +64,7 @@ class DraService(dra_pb2_grpc.DRAPluginServicer):
                 "it was deleted, and another has its name. Delete the pod and create it again."
             )
         prepared = self._preparer.prepare(claim)
+        self._tenants.remember(claim)
         log.info("prepared claim %s: %s", prepared, ", ".join(map(str, prepared.shares)))
         return [
             dra_pb2.Device(
@@ -87,7 +100,10 @@ class Registration(registration_pb2_grpc.RegistrationServicer):
 
     def GetInfo(self, request: registration_pb2.InfoRequest, context: Any) -> registration_pb2.PluginInfo:
         return registration_pb2.PluginInfo(
-            type="DRAPlugin", name=DRIVER, endpoint=str(self._endpoint), supported_versions=["v1.DRAPlugin"]
+            type="DRAPlugin",
+            name=DRIVER,
+            endpoint=str(self._endpoint),
+            supported_versions=["v1.DRAPlugin", "v1alpha1.DRAResourceHealth"],
         )
 
     def NotifyRegistrationStatus(
@@ -101,24 +117,62 @@ class Registration(registration_pb2_grpc.RegistrationServicer):
         return registration_pb2.RegistrationStatusResponse()
 
 
+class HealthService(health_pb2_grpc.DRAResourceHealthServicer):
+    """With the gate ResourceHealthStatus, the kubelet shows this in each pod's status."""
+
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._faults: dict[str, str] = {}
+        self._changed = threading.Condition()
+
+    def report(self, faults: dict[str, str]) -> None:
+        """For each device by name, what is wrong with it, or nothing."""
+        with self._changed:
+            if faults != self._faults:
+                self._faults = faults
+                self._changed.notify_all()
+
+    def NodeWatchResources(
+        self, request: health_pb2.NodeWatchResourcesRequest, context: Any
+    ) -> Iterator[health_pb2.NodeWatchResourcesResponse]:
+        context.add_callback(self._wake)
+        while context.is_active():
+            faults = self._faults
+            yield health_pb2.NodeWatchResourcesResponse(
+                devices=[
+                    health_pb2.DeviceHealth(
+                        device=health_pb2.DeviceIdentifier(pool_name=self._node, device_name=name),
+                        health=health_pb2.UNHEALTHY if fault else health_pb2.HEALTHY,
+                        last_updated_time=int(time.time()),
+                        message=fault,
+                    )
+                    for name, fault in faults.items()
+                ]
+            )
+            with self._changed:
+                if faults is self._faults and context.is_active():
+                    self._changed.wait(HEALTH_SECONDS)
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+
 @contextmanager
-def serving(settings: Settings, service: DraService, registration: Registration) -> Iterator[None]:
+def serving(
+    settings: Settings, service: DraService, health: HealthService, registration: Registration
+) -> Iterator[None]:
     # Two servers: the kubelet gives GetInfo one second, so it must never queue behind a prepare.
-    with (
-        _server(settings.service_socket, dra_pb2_grpc.add_DRAPluginServicer_to_server, service),
-        _server(
-            settings.registration_socket,
-            registration_pb2_grpc.add_RegistrationServicer_to_server,
-            registration,
-        ),
-    ):
+    working, registering = (grpc.server(ThreadPoolExecutor(max_workers=8)) for _ in range(2))
+    dra_pb2_grpc.add_DRAPluginServicer_to_server(service, working)
+    health_pb2_grpc.add_DRAResourceHealthServicer_to_server(health, working)
+    registration_pb2_grpc.add_RegistrationServicer_to_server(registration, registering)
+    with _listening(working, settings.service_socket), _listening(registering, settings.registration_socket):
         yield
 
 
 @contextmanager
-def _server(socket: Path, add: Callable[[Any, grpc.Server], None], servicer: object) -> Iterator[None]:
-    server = grpc.server(ThreadPoolExecutor(max_workers=8))
-    add(servicer, server)
+def _listening(server: grpc.Server, socket: Path) -> Iterator[None]:
     socket.parent.mkdir(parents=True, exist_ok=True)
     try:
         server.add_insecure_port(f"unix:{socket}")
@@ -128,4 +182,4 @@ def _server(socket: Path, add: Callable[[Any, grpc.Server], None], servicer: obj
     try:
         yield
     finally:
-        server.stop(grace=5).wait()
+        server.stop(grace=1).wait()

@@ -1,8 +1,11 @@
 """Where things are on the node. The plugin sees the folders that it writes at their host paths."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from dra_api.amounts import Mebibytes, parse_memory
+from dra_api.errors import AliquotError
 from dra_api.names import DRIVER, Allocator
 
 
@@ -14,7 +17,10 @@ class Settings:
     driver_root: Path | None = None  # on the host; None to look in the usual places
     kubelet_dir: Path = Path("/var/lib/kubelet")
     cdi_dir: Path = Path("/var/run/cdi")
-    run_dir: Path = Path("/var/run/aliquot")
+    run_dir: Path = Path("/run/aliquot")
+    selection: str = "[]"  # the chart's rules for which GPUs to offer, as JSON
+    unified_memory_mib: int | None = None  # for cards with no figure of their own
+    evict: bool = False  # a pod past its limit
 
     @property
     def state_dir(self) -> Path:
@@ -32,3 +38,13 @@ class Settings:
     def shares_dir(self) -> Path:
         """In memory: a mapped file on a disk stalls its writers while it is flushed."""
         return self.run_dir / "shares"
+
+
+def read_unified_memory(text: str | None) -> int | None:
+    try:
+        amount = parse_memory(text) if text else None
+    except ValueError as error:
+        raise AliquotError(f"unifiedMemory: {error}") from error
+    if amount is None or isinstance(amount, Mebibytes):
+        return amount.mib if amount else None
+    return amount.of(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20)

@@ -127,6 +127,16 @@ def test_a_whole_gpu_has_no_hook_and_its_event_says_that_it_was_a_default(space)
     assert "by default it takes a whole GPU" in space.event("job", "GpuAllocated")
 
 
+def test_a_claim_created_with_any_spacing_and_key_order_is_allocated_and_can_be_fenced(space):
+    path, text = CLAIMS.path(space.name), json.dumps(claim("job", memory="1Gi", cores=10), indent=3)
+    space.kubectl("create", "--raw", path, "--filename=-", stdin=text)
+    space.create(pod("job"))
+    assert space.output("job")["cuda_total_mib"] == 1024
+    for value, kept in (("1", {"a": "1"}), (None, None)):
+        stored = space.api.patch_metadata(f"{path}/job", {"annotations": {"a": value}})["metadata"]
+        assert (stored.get("annotations"), len(stored["finalizers"])) == (kept, 1)
+
+
 def test_a_bad_share_gets_an_event_and_other_claims_go_on(space):
     space.create(claim("bad", memory="64Mi", swap=True), pod("bad"), claim("good", memory="1Gi"), pod("good"))
     assert space.output("good")["cuda_total_mib"] == 1024

@@ -69,6 +69,18 @@ class Cluster:
             PODS.path(NAMESPACE), {"labelSelector": f"app.kubernetes.io/component={component}"}
         )["items"]
 
+    def replace_plugin(self):
+        (old,) = self.daemons("plugin")
+        self.kubectl("--namespace", NAMESPACE, "delete", "pod", old["metadata"]["name"])
+        eventually(
+            lambda: any(
+                one["ready"]
+                for pod in self.daemons("plugin")
+                for one in pod["status"].get("containerStatuses", ())
+            ),
+            60,
+        )
+
     def pid_of(self, pod_name):
         """As the host sees it, among this sandbox's own processes."""
         node_network = os.readlink(f"/proc/{self.sandbox.pid()}/ns/net")

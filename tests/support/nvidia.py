@@ -41,3 +41,12 @@ def old_glibc():
 
 def musl_loader():
     return _find(lambda: debian.unpack("musl", ["musl"]), "**/*-linux-musl/libc.so")
+
+
+def debian_driver():
+    packages = ["libcuda1", "libnvidia-ml1", "libnvidia-ptxjitcompiler1", "nvidia-smi"]
+    return _find(lambda: debian.unpack("nvidia-driver", packages, components=["non-free"]), "usr").parent
+
+
+def promtool():
+    return _find(lambda: conda.install("prometheus", ["prometheus"]), "bin/promtool")

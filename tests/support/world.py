@@ -14,7 +14,7 @@ from dra_controller.engine import Engine
 from dra_controller.writes import Outcome
 from dra_driver.sandbox.api_nodes import simulated_cards
 from dra_hook.simulator import parse_gpus
-from dra_kubelet_plugin.devices import slice_specs
+from dra_kubelet_plugin.offer.devices import slice_specs
 from tests.support import objects
 
 KINDS = {

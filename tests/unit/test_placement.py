@@ -202,7 +202,7 @@ def test_a_reserved_claim_is_never_freed():
     world.submit("job")
     world.change("Pod", "job", status=refusal("2 node(s) didn't have free ports"))
     world.settle(0.5)
-    world.change("ResourceClaim", "job", status={"reservedFor": [{"uid": "someone"}]})
+    world.change("ResourceClaim", "job", status={"reservedFor": [{"uid": "someone", "name": "job"}]})
     world.settle(30)
     assert world.where("job")
 

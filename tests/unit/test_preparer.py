@@ -1,7 +1,11 @@
 import errno
 import json
+import os
 import shutil
+import signal
+import sys
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,11 +19,12 @@ from dra_driver.sandbox.api_nodes import simulated_cards
 from dra_hook.governor import Governor
 from dra_hook.share import read_limits
 from dra_hook.simulator import create_node, parse_gpus
-from dra_kubelet_plugin import preparer
 from dra_kubelet_plugin.checkpoint import Checkpoint
-from dra_kubelet_plugin.devices import assign_names
-from dra_kubelet_plugin.driver import find_driver
-from dra_kubelet_plugin.inventory import Hardware
+from dra_kubelet_plugin.claims import preparer
+from dra_kubelet_plugin.hardware.driver import find_driver
+from dra_kubelet_plugin.hardware.inventory import Hardware
+from dra_kubelet_plugin.monitor.tenants import Tenants
+from dra_kubelet_plugin.offer.devices import assign_names
 from dra_kubelet_plugin.server import DraService
 from dra_kubelet_plugin.settings import Settings
 from tests.support.world import World
@@ -104,7 +109,10 @@ def test_after_a_reboot_the_spec_follows_the_uuid_to_its_new_minor_number(node):
     names = assign_names(renumbered, assign_names(CARDS.values(), {}))
     node.restart({names[card.uuid]: card for card in renumbered})
     assert names == {card.uuid: name for name, card in CARDS.items()}
-    assert node.spec()["devices"][0]["containerEdits"]["deviceNodes"][0]["path"] == "/dev/nvidia1"
+    assert (
+        node.spec()["devices"][0]["containerEdits"]["deviceNodes"][0]["path"]
+        == f"/dev/nvidia{1 - CARDS['gpu-0'].minor}"
+    )
 
 
 def test_a_new_card_never_takes_a_missing_cards_name():
@@ -153,23 +161,14 @@ def test_the_schedulers_consumed_capacity_is_what_is_enforced(node):
 
 
 @pytest.mark.parametrize("step", ["create_share", "install_hook", "write_atomically"])
-def test_a_full_disk_fails_that_prepare_and_a_kill_at_any_step_is_recovered_from(node, monkeypatch, step):
-    def fail_with(error):
-        def fail(*_, **__):
-            raise error
+def test_a_full_disk_fails_that_prepare_and_leaves_nothing(node, monkeypatch, step):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-        monkeypatch.setattr(preparer, step, fail)
-
-    fail_with(OSError(errno.ENOSPC, "No space left on device"))
+    monkeypatch.setattr(preparer, step, fail)
     with pytest.raises(AliquotError, match=r"No space left on device.*Make room"):
         prepare(node, allocated(memory="1Gi"))
     assert node.files() == {}
-    fail_with(SystemExit())
-    with pytest.raises(SystemExit):
-        prepare(node, allocated(memory="1Gi"))
-    monkeypatch.undo()
-    node.restart()
-    assert len(node.spec()["devices"]) == 1
 
 
 def test_a_missing_hook_fails_the_prepare_and_never_leaves_a_pod_unlimited(node, monkeypatch):
@@ -181,7 +180,12 @@ def test_a_missing_hook_fails_the_prepare_and_never_leaves_a_pod_unlimited(node,
 
 def test_each_claim_of_a_batch_gets_its_own_result(node):
     stored = {"good": allocated("good", memory="1Gi"), "replaced": allocated("replaced"), "odd": {}}
-    service = DraService(SimpleNamespace(get=lambda path: stored[Path(path).name]), node.preparer, "node-0")
+    service = DraService(
+        SimpleNamespace(get=lambda path: stored[Path(path).name]),
+        node.preparer,
+        Tenants(None, None, "node-0"),
+        "node-0",
+    )
     named = [
         dra_pb2.Claim(namespace="ml", name=name, uid=uid)
         for name, uid in (("replaced", "old"), ("good", "uid-good"))
@@ -219,3 +223,39 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_others_are_served(node, conte
     assert list(node.checkpoint.claims) == ["uid-kept"]
     node.preparer.adopt(Claim.parse(allocated("damaged", memory="1Gi")))
     assert len(Checkpoint(node.settings.state_dir).claims) == 2
+
+
+def steps_until_killed(action, survived):
+    """Runs `action` in a child that is killed at its nth change to a file. Returns whether it ended."""
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
+    changes = count()
+
+    def hook(event, _):
+        changing = event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "tempfile.mkstemp", "os.chmod")
+        if changing and next(changes) == survived:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    try:
+        sys.addaudithook(hook)
+        action()
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+@pytest.mark.parametrize("killed_in", ["prepare", "unprepare"])
+def test_it_recovers_from_a_kill_at_every_step(node, killed_in):
+    raw = allocated(memory="1Gi")
+    actions = {"prepare": lambda: prepare(node, raw), "unprepare": lambda: node.preparer.unprepare("uid-job")}
+    actions["prepare"]()
+    whole = node.files()
+    for survived in range(100):
+        actions["unprepare" if killed_in == "prepare" else "prepare"]()
+        finished = steps_until_killed(actions[killed_in], survived)
+        node.restart()
+        actions[killed_in]()
+        assert node.files() == (whole if killed_in == "prepare" else {}), survived
+        if finished:
+            break
+    assert 4 < survived < 99

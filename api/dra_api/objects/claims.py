@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dra_api.halt import Halt
 from dra_api.names import DELETE_PROTECTION
 from dra_api.objects.allocation import Allocation
 from dra_api.objects.meta import Json, Meta
@@ -55,7 +56,7 @@ class Claim:
     config: tuple[Config, ...]
     finalizers: tuple[str, ...]
     allocation: Allocation | None
-    reserved_for: tuple[str, ...]  # UIDs
+    reserved_for: tuple[Meta, ...]
 
     @classmethod
     def parse(cls, raw: Json) -> "Claim":
@@ -71,7 +72,10 @@ class Claim:
             config=_config(devices, "spec.devices"),
             finalizers=tuple(raw["metadata"].get("finalizers", ())),
             allocation=Allocation.parse(status["allocation"]) if "allocation" in status else None,
-            reserved_for=tuple(consumer["uid"] for consumer in status.get("reservedFor", ())),
+            reserved_for=tuple(
+                Meta(consumer["uid"], raw["metadata"].get("namespace", ""), consumer["name"])
+                for consumer in status.get("reservedFor", ())
+            ),
         )
 
     @property
@@ -84,12 +88,13 @@ class DeviceClass:
     meta: Meta
     selectors: tuple[Selector, ...]
     config: tuple[Config, ...]
+    halt: Halt | None = None
 
     @classmethod
     def parse(cls, raw: Json) -> "DeviceClass":
         meta, spec = Meta.parse(raw), raw.get("spec", {})
         path = f"DeviceClass {meta.name}: spec"
-        return cls(meta, _selectors(spec, path), _config(spec, path))
+        return cls(meta, _selectors(spec, path), _config(spec, path), Halt.parse(raw))
 
 
 def applies_to(requests: tuple[str, ...], option_name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dra_api.names import EXCLUDE_ANNOTATION
 from dra_api.objects.meta import Json, Meta
 from dra_api.objects.pods import Resources, parse_resources
 from dra_api.objects.taints import Taint, parse_taints
@@ -13,6 +14,7 @@ class Node:
     labels: dict[str, str]
     taints: tuple[Taint, ...]
     allocatable: Resources
+    excluded_gpus: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, raw: Json) -> "Node":
@@ -26,4 +28,11 @@ class Node:
         ):
             taints.add(Taint("node.kubernetes.io/not-ready", "", "NoSchedule"))
         labels = raw["metadata"].get("labels", {})
-        return cls(Meta.parse(raw), labels, tuple(sorted(taints)), parse_resources(status.get("allocatable")))
+        excluded = raw["metadata"].get("annotations", {}).get(EXCLUDE_ANNOTATION, "")
+        return cls(
+            Meta.parse(raw),
+            labels,
+            tuple(sorted(taints)),
+            parse_resources(status.get("allocatable")),
+            tuple(excluded.replace(",", " ").split()),
+        )

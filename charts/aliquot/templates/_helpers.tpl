@@ -21,12 +21,32 @@ nodeSelector: {{ toJson (merge (dict) $values.nodeSelector (dict "kubernetes.io/
 tolerations: {{ toJson $values.tolerations }}
 {{- end }}
 
-{{- define "aliquot.container" -}}
-{{- $image := .root.Values.image -}}
+{{/* These two meet the restricted Pod Security Standard. */}}
+{{- define "aliquot.restrictedPod" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "aliquot.restrictedContainer" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "aliquot.image" -}}
+{{- $image := .Values.image -}}
 {{- $repository := required "Set image.repository to where you pushed the image built from the Dockerfile." $image.repository -}}
-name: {{ .component }}
-image: {{ printf "%s:%v" $repository ($image.tag | default .root.Chart.AppVersion) | quote }}
+image: {{ printf "%s:%v" $repository ($image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
+{{- end }}
+
+{{- define "aliquot.container" -}}
+name: {{ .component }}
+{{ include "aliquot.image" .root }}
 resources: {{ toJson (get .root.Values .component).resources }}
 terminationMessagePolicy: FallbackToLogsOnError
 ports:

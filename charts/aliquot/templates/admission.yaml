@@ -1,5 +1,5 @@
 {{- /* These refuse at `kubectl apply` what they can. The controller and the plugin check everything again. */}}
-{{- $ours := append (keys .Values.deviceClasses) "gpu.aliquot.dev" | uniq | sortAlpha }}
+{{- $ours := concat (keys .Values.deviceClasses) (list "gpu.aliquot.dev" "mig.aliquot.dev") | uniq | sortAlpha }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -1,5 +1,5 @@
 {{- $classes := merge (dict) .Values.deviceClasses }}
-{{- if not (hasKey $classes "gpu.aliquot.dev") }}{{ $_ := set $classes "gpu.aliquot.dev" (dict) }}{{ end }}
+{{- $_ := merge $classes (dict "gpu.aliquot.dev" (dict "type" "gpu") "mig.aliquot.dev" (dict "type" "mig")) }}
 {{- range $name, $class := $classes }}
 {{- if and (eq $.Values.allocator "scheduler") (pick ($class.defaults | default dict) "memory" "cores") }}
 {{- fail (printf "deviceClasses.%s.defaults: kube-scheduler can't read default amounts. Remove them, or use allocator: controller." $name) }}
@@ -15,7 +15,7 @@ spec:
     - cel: {expression: device.driver == "gpu.aliquot.dev"}
     # Keeps kube-scheduler off the GPUs that the controller allocates. The controller takes it as true.
     - cel: {expression: 'device.attributes["gpu.aliquot.dev"].allocator == "scheduler"'}
-    - cel: {expression: 'device.attributes["gpu.aliquot.dev"].type == "gpu"'}
+    - cel: {expression: 'device.attributes["gpu.aliquot.dev"].type == "{{ $class.type | default "gpu" }}"'}
     {{- range $class.selectors }}
     - cel: {expression: {{ toJson . }}}
     {{- end }}

@@ -25,21 +25,22 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- include "aliquot.selector" "controller" | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "aliquot.restrictedPod" . | nindent 6 }}
       containers:
         - {{- include "aliquot.container" $part | nindent 10 }}
           args:
             - controller
             - --namespace={{ .Release.Namespace }}
             - --placement={{ .Values.placement }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          {{- include "aliquot.restrictedContainer" . | nindent 10 }}
+---
+# Here so that an uninstall removes it.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: aliquot-controller
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

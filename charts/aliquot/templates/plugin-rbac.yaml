@@ -8,7 +8,19 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  {{- if .Values.evictOverLimit }}
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  {{- end }}
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses]
+    resourceNames: [gpu.aliquot.dev]
+    verbs: [list, watch]
   # Listed only to rebuild a damaged checkpoint, and during a change of allocator.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]

@@ -30,6 +30,11 @@ spec:
             - --allocator={{ .Values.allocator }}
             - --host-root=/host
             - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
+            - {{ printf "--gpus=%s" (toJson .Values.gpus) | quote }}
+            - --{{ if not .Values.evictOverLimit }}no-{{ end }}evict
+            {{- with .Values.unifiedMemory }}
+            - {{ printf "--unified-memory=%s" . | quote }}
+            {{- end }}
             {{- with .Values.driverRoot }}
             - {{ printf "--driver-root=%s" . | quote }}
             {{- end }}
@@ -44,7 +49,7 @@ spec:
             - {name: state, mountPath: {{ printf "%s/plugins/gpu.aliquot.dev" .Values.kubeletDir | quote }}}
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
             - {name: cdi, mountPath: /var/run/cdi}
-            - {name: shares, mountPath: /var/run/aliquot}
+            - {name: shares, mountPath: /run/aliquot}
       volumes:
         - {name: host, hostPath: {path: /}}
         - name: state
@@ -52,4 +57,4 @@ spec:
         - name: registry
           hostPath: {path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}, type: Directory}
         - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}
-        - {name: shares, hostPath: {path: /var/run/aliquot, type: DirectoryOrCreate}}
+        - {name: shares, hostPath: {path: /run/aliquot, type: DirectoryOrCreate}}

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from dra_api.names import QUOTA_CORES, QUOTA_MEMORY
+from dra_api.halt import Halt
+from dra_api.names import DRIVER, QUOTA_CORES, QUOTA_MEMORY
 from dra_api.objects.allocation import Allocation
 from dra_api.objects.claims import Claim, DeviceClass
 from dra_api.objects.meta import Meta
@@ -37,6 +38,9 @@ class Cluster:
 
     def allocation(self, claim: Claim) -> Allocation | None:
         return claim.allocation or self._assumed.get(claim.meta.uid)
+
+    def is_halted(self) -> bool:
+        return DRIVER in self.classes and Halt.stage_now(self.classes[DRIVER].halt) is not None
 
     def claims_of(self, pod: Pod) -> list[Claim]:
         """Those that exist."""

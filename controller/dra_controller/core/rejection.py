@@ -12,7 +12,7 @@ from dra_controller.core.demand import Ask
 from dra_controller.core.fleet import Card, Fleet, Host
 from dra_controller.core.job import Allowance, Job, node_objection
 from dra_controller.core.placement import Placer
-from dra_controller.core.search import GaveUp
+from dra_controller.core.search import GaveUp, can_enforce
 from dra_controller.core.selectors import Selectors
 
 Cause = Literal[
@@ -23,6 +23,7 @@ Cause = Literal[
     "taint",
     "too-small",
     "tiny-share",
+    "mig-cores",
     "memory",
     "cores",
     "not-empty",
@@ -121,6 +122,8 @@ def judge(ask: Ask, card: Card, selectors: Selectors) -> Verdict:
         return Verdict(card, "fits")
     if need.memory_mib < MIN_MEMORY_MIB:
         return Verdict(card, "tiny-share")
+    if not can_enforce(need, card.gpu):
+        return Verdict(card, "mig-cores")
     if need.memory_mib > card.gpu.memory_mib:
         return Verdict(card, "too-small", Shortfall("memory", need, Room(card.gpu.memory_mib)))
     lack = shortfall(need, card.room)

@@ -44,7 +44,13 @@ def selects(ask: Ask, gpu: Gpu, selectors: Selectors) -> bool:
 def may_use(ask: Ask, card: Card) -> bool:
     if not card.offered or (card.gpu.taints and untolerated(card.gpu.taints, ask.tolerations)):
         return False
-    return ask.admin or ask.need(card.gpu.memory_mib).memory_mib >= MIN_MEMORY_MIB
+    need = ask.need(card.gpu.memory_mib)
+    return ask.admin or (need.memory_mib >= MIN_MEMORY_MIB and can_enforce(need, card.gpu))
+
+
+def can_enforce(need: Need, gpu: Gpu) -> bool:
+    """NVML measures no utilisation on a MIG instance."""
+    return need.whole or not need.cores or gpu.attribute("type") != "mig"
 
 
 class NodeSearch:

@@ -7,20 +7,21 @@ import json
 import logging
 import shutil
 import threading
-from pathlib import Path
+from itertools import chain
 
 from dra_api.amounts import MIB
 from dra_api.errors import AliquotError
 from dra_api.files import write_atomically
 from dra_api.grant import Share
+from dra_api.names import DRIVER
 from dra_api.objects.claims import Claim
 from dra_hook.governor import Governor
 from dra_hook.mounts import install_hook
 from dra_hook.share import Limits, create_share
-from dra_kubelet_plugin import cdi
-from dra_kubelet_plugin.admission import check_capacity, read_allocation
 from dra_kubelet_plugin.checkpoint import Checkpoint, PreparedClaim, checked_uid
-from dra_kubelet_plugin.inventory import Hardware, Inventory
+from dra_kubelet_plugin.claims import cdi
+from dra_kubelet_plugin.claims.admission import check_capacity, check_health, read_allocation
+from dra_kubelet_plugin.hardware.inventory import Hardware, Inventory
 from dra_kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Preparer:
         self._settings, self._checkpoint = settings, checkpoint
         self._inventory, self._governor = inventory, governor
         self._lock = threading.Lock()
+        self._hook_dir = settings.state_dir / "hook"
 
     def prepare(self, claim: Claim) -> PreparedClaim:
         hardware = self._inventory.hardware
@@ -43,6 +45,7 @@ class Preparer:
             repeated = self._checkpoint.claims.get(prepared.uid) == prepared
             try:
                 if not repeated:
+                    check_health(prepared, hardware.cards, self._checkpoint.node.faults)
                     check_capacity(prepared, self._checkpoint.claims.values(), hardware.cards.values())
                     self._remove(prepared.uid)  # what an earlier allocation of this claim left
                     self._checkpoint.save_claim(prepared)
@@ -60,6 +63,14 @@ class Preparer:
         """Needs neither NVML nor the API server."""
         with self._lock:
             self._remove(checked_uid(uid))
+            if not self._checkpoint.claims:  # so no container is about to mount an older release's hook
+                shutil.rmtree(self._hook_dir, ignore_errors=True)
+
+    def unrecorded(self) -> set[str]:
+        """The claims whose checkpoint is damaged or gone, by UID."""
+        with_files = {folder.name.partition("_")[0] for folder in self._settings.shares_dir.glob("*_*")}
+        set_aside = {path.stem for path in self._checkpoint.set_aside}
+        return (with_files | set_aside) - self._checkpoint.claims.keys()
 
     def adopt(self, claim: Claim) -> None:
         """Takes a claim whose checkpoint was lost back, with no check: its pod may be running."""
@@ -70,6 +81,12 @@ class Preparer:
     def restore(self) -> None:
         """The kubelet doesn't ask again after a reboot, which empties /run and may renumber the cards."""
         with self._lock:
+            partials = (
+                self._settings.cdi_dir.glob(f".{DRIVER}-*.partial"),
+                self._settings.shares_dir.glob("*/.*.partial"),
+            )
+            for partial in chain(*partials):
+                partial.unlink()
             for claim in self._checkpoint.claims.values():
                 try:
                     self._write_files(claim, self._inventory.hardware)
@@ -78,16 +95,19 @@ class Preparer:
 
     def _write_files(self, claim: PreparedClaim, hardware: Hardware) -> None:
         path = cdi.spec_path(self._settings.cdi_dir, claim.uid)
-        minors = {card.uuid: card.minor for card in hardware.cards.values()}
-        if hardware.driver is None or any(share.uuid not in minors for share in claim.shares):
+        cards = {card.uuid: card for card in hardware.cards.values()}
+        if hardware.driver is None or any(share.uuid not in cards for share in claim.shares):
             path.unlink(missing_ok=True)  # its minor number may now be another card's
             raise AliquotError("one of its GPUs is missing")
         self._settings.shares_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        devices = [cdi.CdiDevice(one, self._folder(claim.uid, one), minors[one.uuid]) for one in claim.shares]
+        devices = [
+            cdi.CdiDevice(one, self._settings.shares_dir / cdi.share_name(claim.uid, one), cards[one.uuid])
+            for one in claim.shares
+        ]
         for share, folder, _ in devices:
             create_share(folder, _limits(claim, share))
             self._governor.add(folder)
-        spec = cdi.spec(devices, hardware.driver, install_hook(self._settings.state_dir / "hook"))
+        spec = cdi.spec(devices, hardware, install_hook(self._hook_dir))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(spec).encode())
 
@@ -97,9 +117,6 @@ class Preparer:
             self._governor.remove(folder)
             shutil.rmtree(folder)
         self._checkpoint.remove_claim(uid)
-
-    def _folder(self, uid: str, share: Share) -> Path:
-        return self._settings.shares_dir / cdi.share_name(uid, share)
 
 
 def _limits(claim: PreparedClaim, share: Share) -> Limits:

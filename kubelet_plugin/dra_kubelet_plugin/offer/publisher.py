@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from dra_api.errors import AliquotError
 from dra_api.kube.client import NODES, SLICES, Api, ApiError
-from dra_api.kube.watch import Watch
 from dra_api.names import DRIVER
 from dra_api.objects.meta import Json
 
@@ -23,16 +22,17 @@ class Publisher:
         self._generation = 0
         self._changed = threading.Event()
         self._stopped = threading.Event()
-        self._watch = Watch(api, SLICES, dict, lambda *_: self._changed.set(), self._ours)
 
     def start(self) -> None:
-        self._watch.start()
         threading.Thread(target=self._run, name="slices", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped.set()
         self._changed.set()
-        self._watch.stop()
+
+    def check(self) -> None:
+        """Call it whenever one of the node's slices has changed."""
+        self._changed.set()
 
     def publish(self, specs: list[Json]) -> None:
         if specs != self._wanted:
@@ -65,7 +65,7 @@ class Publisher:
                 self._changed.set()
 
     def _reconcile(self, wanted: list[Json]) -> None:
-        stored = [one for page in self._api.list(SLICES.path(), self._ours) for one in page["items"] or ()]
+        stored = list(self._api.items(SLICES.path(), self._ours))
         generations = {one["spec"]["pool"]["generation"] for one in stored}
         self._generation = max([self._generation, *generations])
         whole = len(stored) == len(wanted) and len(generations) <= 1

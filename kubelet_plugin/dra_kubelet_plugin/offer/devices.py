@@ -6,7 +6,7 @@ from itertools import count
 from dra_api.amounts import ALL_CORES, MIN_MEMORY_MIB
 from dra_api.names import DRIVER, Allocator
 from dra_api.objects.meta import Json
-from dra_kubelet_plugin.discovery import Card
+from dra_kubelet_plugin.hardware.discovery import Card
 
 DRAINING = "none"  # no allocator takes a GPU that the other one still has claims on
 
@@ -16,7 +16,8 @@ def assign_names(cards: Iterable[Card], known: Mapping[str, str]) -> dict[str, s
     names = dict(known)
     for card in cards:
         if card.uuid not in names:
-            free = (name for number in count(card.index) if (name := f"gpu-{number}") not in names.values())
+            stem, first = (f"gpu-{card.index}-mig", 0) if card.instance else ("gpu", card.index)
+            free = (name for number in count(first) if (name := f"{stem}-{number}") not in names.values())
             names[card.uuid] = next(free)
     return names
 
@@ -29,7 +30,14 @@ def device(name: str, card: Card, allocator: str) -> Json:
         "architecture": card.architecture,
         "pciBusID": card.pci_address,
         "allocator": allocator,
+        "memorySource": "configured" if card.memory_is_configured else "nvml",
     }
+    if card.instance:
+        strings |= {
+            "type": "mig",
+            "parentUUID": card.physical_uuid,
+            "profile": card.product.rpartition(" ")[2],
+        }
     versions = {
         "cudaComputeCapability": card.compute_capability,
         "driverVersion": card.driver_version,
@@ -49,7 +57,8 @@ def device(name: str, card: Card, allocator: str) -> Json:
         steps = {"min": _quantity(MIN_MEMORY_MIB), "step": "1Mi"}
         memory["requestPolicy"] = {"default": memory["value"], "validRange": steps}
         # Without a default, a claim that names only memory would take all of the cores.
-        cores["requestPolicy"] = {"default": "0", "validRange": {"min": "0", "step": "1"}}
+        valid = {"validValues": ["0"]} if card.instance else {"validRange": {"min": "0", "step": "1"}}
+        cores["requestPolicy"] = {"default": "0", **valid}
     return described
 
 

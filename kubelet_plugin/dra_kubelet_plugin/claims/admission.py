@@ -9,8 +9,8 @@ from dra_api.objects.allocation import Allocation, Result
 from dra_api.objects.claims import Claim, applies_to
 from dra_api.objects.slices import Gpu
 from dra_api.share import GpuShare, parse_share
-from dra_kubelet_plugin.checkpoint import PreparedClaim
-from dra_kubelet_plugin.discovery import Card
+from dra_kubelet_plugin.checkpoint import Fault, PreparedClaim
+from dra_kubelet_plugin.hardware.discovery import Card
 
 START_AGAIN = "Delete the pod, so that its claim is allocated again."
 
@@ -28,6 +28,13 @@ def read_allocation(claim: Claim, node: str, cards: Mapping[str, Card]) -> Prepa
         shares=tuple(_share(allocation, result, node, cards) for result in allocation.results),
         admin_requests=tuple(sorted({result.request for result in allocation.results if result.admin})),
     )
+
+
+def check_health(claim: PreparedClaim, cards: Mapping[str, Card], faults: Mapping[str, Fault]) -> None:
+    for share in claim.shares:
+        fault = faults.get(cards[share.device].physical_uuid)
+        if fault and share.request not in claim.admin_requests:
+            raise AliquotError(f"{share.device} is unhealthy: {fault.reason}. {START_AGAIN}")
 
 
 def check_capacity(claim: PreparedClaim, others: Iterable[PreparedClaim], cards: Iterable[Card]) -> None:

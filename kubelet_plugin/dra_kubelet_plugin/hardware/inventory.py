@@ -1,12 +1,15 @@
 """The node's driver and cards as last seen. A node with neither yet picks them up later."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from dra_api.objects.meta import Json
 from dra_kubelet_plugin.checkpoint import Checkpoint
-from dra_kubelet_plugin.devices import assign_names
-from dra_kubelet_plugin.discovery import Card, discover, start_nvml
-from dra_kubelet_plugin.driver import Driver, NoDriver, find_driver
+from dra_kubelet_plugin.hardware.discovery import Card, discover, start_nvml
+from dra_kubelet_plugin.hardware.driver import Driver, NoDriver, find_driver
+from dra_kubelet_plugin.hardware.edits import driver_edits
+from dra_kubelet_plugin.offer.devices import assign_names
 from dra_kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -17,6 +20,7 @@ class Hardware:
     driver: Driver | None = None
     cards: dict[str, Card] = field(default_factory=dict)  # by device name
     problems: tuple[str, ...] = ()
+    edits: Json = field(default_factory=dict)  # of CDI: what every container needs of the driver
 
 
 class Inventory:
@@ -38,9 +42,25 @@ class Inventory:
                 driver = find_driver(self._settings.host_root, self._settings.driver_root)
                 driver.load_nvml()
                 start_nvml()
+                driver.create_control_nodes()
             except NoDriver as error:
                 return Hardware(problems=(str(error),))
-        found, record = discover(), self._checkpoint.node
+        found, record = discover(self._settings.unified_memory_mib), self._checkpoint.node
         names = assign_names(found.cards, record.names)
         self._checkpoint.save_node(record.model_copy(update={"names": names}))
-        return Hardware(driver, {names[card.uuid]: card for card in found.cards}, found.skipped)
+        cards = {names[card.uuid]: card for card in found.cards}
+        return Hardware(
+            driver, cards, (*found.skipped, *_cautions(driver, found.cards)), driver_edits(driver)
+        )
+
+
+def _cautions(driver: Driver, cards: tuple[Card, ...]) -> Iterator[str]:
+    if cards and "nvidia-uvm" not in driver.control_nodes():
+        yield "/dev/nvidia-uvm is missing, so CUDA won't start. Run `nvidia-modprobe -u -c 0` on the node."
+    for card in cards:
+        if card.memory_is_configured:
+            yield (
+                f"GPU {card.index} is offered with the configured {card.memory_mib}Mi. "
+                "Pods' own RAM comes from the same pool, "
+                "so reserve that amount in the kubelet's systemReserved."
+            )

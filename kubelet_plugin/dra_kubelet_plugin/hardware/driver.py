@@ -1,8 +1,11 @@
 """Finds the NVIDIA driver's files on the host: on a plain host, under the GPU Operator, or on GKE."""
 
 import ctypes
+import os
 import platform
 import re
+import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +55,10 @@ class Driver:
     def seen_here(self, path: Path) -> Path:
         return self.host_root / path.relative_to("/")
 
+    def has(self, path: Path) -> bool:
+        """Whether the host has it. A link counts unfollowed, as it may be absolute."""
+        return os.path.lexists(self.seen_here(path))
+
     def load_nvml(self) -> None:
         """pynvml asks the loader for the library by name, and then gets this one."""
         path = self.seen_here(self.library_dir / f"libnvidia-ml.so.{self.version}")
@@ -84,6 +91,31 @@ class Driver:
 
     def control_nodes(self) -> list[str]:
         return [name for name in _CONTROL_NODES if self.seen_here(self.device_node(name)).exists()]
+
+    def create_control_nodes(self) -> None:
+        """A plain host has no /dev/nvidia-uvm until it has run CUDA, and a container can't make it."""
+        programs = self._regular_files([self.root / folder for folder in _PROGRAM_DIRS], "nvidia-modprobe")
+        if programs and "nvidia-uvm" not in self.control_nodes():
+            inside = Path("/", programs[0].relative_to(self.root))
+            with suppress(
+                OSError, subprocess.TimeoutExpired
+            ):  # the caller reports nodes that are still missing
+                subprocess.run(["chroot", self.seen_here(self.root), inside, "-u", "-c", "0"], timeout=30)
+
+    def capability_nodes(self, minor: int, gpu_instance: int, compute_instance: int) -> list[str]:
+        """The device nodes that open one MIG instance."""
+        tables = [
+            self.seen_here(root / "proc/driver/nvidia-caps/mig-minors") for root in (self.root, Path("/"))
+        ]
+        words = next((table.read_text() for table in tables if table.exists()), "").split()
+        minors, prefix = dict(zip(words[::2], words[1::2], strict=False)), f"gpu{minor}/gi{gpu_instance}"
+        try:
+            names = (f"{prefix}/access", f"{prefix}/ci{compute_instance}/access")
+            return [f"nvidia-caps/nvidia-cap{minors[name]}" for name in names]
+        except KeyError as error:
+            raise AliquotError(
+                f"the driver lists no MIG capability {error}. Create the instance again."
+            ) from error
 
     def _regular_files(self, folders: list[Path], name: str) -> list[Path]:
         # A link may be absolute, and would then lead into the plugin's own image.

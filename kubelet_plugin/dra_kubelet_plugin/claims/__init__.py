@@ -1,0 +1,1 @@
+"""From an allocated claim to the files that its containers need."""

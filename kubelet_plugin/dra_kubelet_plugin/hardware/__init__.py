@@ -1,0 +1,1 @@
+"""What the node has: its driver, its cards and their health."""

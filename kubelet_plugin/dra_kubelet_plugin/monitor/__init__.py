@@ -1,0 +1,1 @@
+"""Watches the shares from outside, and reports in events and metrics."""

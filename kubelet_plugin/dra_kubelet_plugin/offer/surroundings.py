@@ -1,0 +1,71 @@
+"""What the plugin watches in the cluster: its Node, that node's slices, and the order to halt."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dra_api.halt import Halt
+from dra_api.kube.client import CLASSES, NODES, SLICES, Api
+from dra_api.kube.watch import Watch
+from dra_api.names import DRIVER
+from dra_api.objects.claims import DeviceClass
+from dra_api.objects.meta import Json
+from dra_api.objects.nodes import Node
+from dra_kubelet_plugin.offer.selection import ForeignSlice
+
+
+class Surroundings:
+    """Each attribute is replaced whole, so that any thread can read it."""
+
+    def __init__(
+        self, api: Api, node: str, on_change: Callable[[], None], on_slice: Callable[[], None]
+    ) -> None:
+        self.node: Node | None = None
+        self.foreign_slices: dict[str, ForeignSlice] = {}
+        self.halt: Halt | None = None
+        self._on_change, self._on_slice = on_change, on_slice
+        self._watches: list[Watch[Any]] = [
+            Watch(api, NODES, Node.parse, self._set_node, {"fieldSelector": f"metadata.name={node}"}),
+            Watch(api, SLICES, _parse_slice, self._set_slice, {"fieldSelector": f"spec.nodeName={node}"}),
+            Watch(
+                api, CLASSES, DeviceClass.parse, self._set_class, {"fieldSelector": f"metadata.name={DRIVER}"}
+            ),
+        ]
+
+    def start(self) -> None:
+        for watch in self._watches:
+            watch.start()
+
+    def stop(self) -> None:
+        for watch in self._watches:
+            watch.stop()
+
+    def wait_until_known(self, seconds: float) -> bool:
+        return all(watch.synced.wait(seconds) for watch in self._watches)
+
+    def _set_node(self, uid: str, node: Node | None) -> None:
+        self.node = node
+        self._on_change()
+
+    def _set_slice(self, uid: str, published: ForeignSlice | None) -> None:
+        others = {key: one for key, one in self.foreign_slices.items() if key != uid}
+        others |= {uid: published} if published and published.driver != DRIVER else {}
+        if others != self.foreign_slices:
+            self.foreign_slices = others
+            self._on_change()
+        self._on_slice()
+
+    def _set_class(self, uid: str, device_class: DeviceClass | None) -> None:
+        self.halt = device_class.halt if device_class else None
+        self._on_change()
+
+
+def _parse_slice(raw: Json) -> ForeignSlice:
+    """Drivers name the attribute differently, so any string that is a UUID of NVML's counts."""
+    values = (
+        value.get("string", "")
+        for one in raw["spec"].get("devices") or ()
+        for value in one.get("attributes", {}).values()
+    )
+    return ForeignSlice(
+        raw["spec"]["driver"], frozenset(text for text in values if text.startswith(("GPU-", "MIG-")))
+    )

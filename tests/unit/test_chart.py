@@ -1,0 +1,75 @@
+"""The chart through real Helm, and its monitoring files through real promtool."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from dra_api.errors import AliquotError
+from dra_driver.programs import run_program
+from dra_driver.sandbox.lifecycle import chart_path
+from dra_driver.sandbox.programs import kubernetes_prefix
+from tests.support import nvidia
+
+MONITORING = ("monitoring.podMonitor=true", "monitoring.alerts=true", "monitoring.dashboard=true")
+
+
+def rendered(*values):
+    options = [f"--set={value}" for value in ("image.repository=example/aliquot", *values)]
+    text = run_program(
+        [kubernetes_prefix() / "bin/helm", "template", chart_path(), "--kube-version=1.34.3", *options]
+    )
+    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(text) if one}
+
+
+@pytest.mark.parametrize(
+    ("values", "advice"),
+    [
+        (["image.repository="], "Set image.repository"),
+        (["alocator=scheduler"], "alocator"),
+        (["placement=tight"], "binpack"),
+        (["gpus[0].exlude[0]=1"], "exlude"),
+        (["allocator=scheduler", "deviceClasses.small.defaults.memory=1Gi"], "can't read default amounts"),
+    ],
+)
+def test_a_wrong_value_is_refused(values, advice):
+    with pytest.raises(AliquotError, match=advice):
+        rendered(*values)
+
+
+def test_no_role_has_a_wildcard_or_a_secret_and_the_plugin_evicts_only_if_told_to():
+    def rules(name, *values):
+        return json.dumps(
+            [one["rules"] for (_, role), one in rendered(*values).items() if "rules" in one and name in role]
+        )
+
+    assert not any(word in rules("aliquot", "evictOverLimit=true") for word in ("*", "secrets"))
+    assert "resourceclaims/binding" in rules("controller")
+    assert ("eviction" in rules("plugin"), "eviction" in rules("plugin", "evictOverLimit=true")) == (
+        False,
+        True,
+    )
+
+
+def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
+    objects = rendered(*MONITORING)
+    assert objects["PodMonitor", "aliquot"]["spec"]["podMetricsEndpoints"] == [
+        {"port": "http", "honorLabels": True}
+    ]
+    panels = json.loads(objects["ConfigMap", "aliquot-dashboard"]["data"]["aliquot.json"])["panels"]
+    queries = [{"record": f"panel:number{one['id']}", "expr": one["targets"][0]["expr"]} for one in panels]
+    groups = [
+        *objects["PrometheusRule", "aliquot"]["spec"]["groups"],
+        {"name": "dashboard", "rules": queries},
+    ]
+    (tmp_path / "rules.json").write_text(json.dumps({"groups": groups}))
+    checked = subprocess.check_output(
+        [nvidia.promtool(), "check", "rules", tmp_path / "rules.json"], text=True
+    )
+    assert f"{5 + len(panels)} rules found" in checked
+
+
+def test_with_no_controller_there_is_no_alert_on_its_absence():
+    groups = rendered(*MONITORING, "allocator=scheduler")["PrometheusRule", "aliquot"]["spec"]["groups"]
+    assert [group["name"] for group in groups] == ["aliquot-nodes"]
