@@ -48,6 +48,10 @@ class Engine:
         if helped := {name for name in fleet.helped if name in fleet.hosts and fleet.hosts[name].cards}:
             agenda.wake(helped)
         fleet.helped.clear()
+        while self.cluster.usage_changes:
+            namespace, fell = self.cluster.usage_changes.popitem()
+            if namespace in self.cluster.quotas:
+                self._usage_changed(namespace, fell)
         # Deciding far ahead of the writes would let a later pod of higher priority wait behind them.
         if allocator.flights.unanswered < 2 * WRITERS and (uid := agenda.pop()):
             _guarded(partial(allocator.review, uid))
@@ -63,8 +67,6 @@ class Engine:
         held, holds = before and before.allocation, claim and claim.allocation
         if before and claim and held and not holds and held.by_controller and not before.reserved_for:
             self._allocator.allocation_withdrawn(meta, held.node)
-        if held != holds and meta.namespace in self.cluster.quotas:
-            self._usage_changed(meta.namespace, fell=bool(held))
         self._allocator.flights.check(meta)
         self._changed_claims[uid] = meta
 

@@ -49,4 +49,4 @@ def debian_driver():
 
 
 def promtool():
-    return _find(lambda: conda.install("prometheus", ["prometheus"]), "bin/promtool")
+    return _find(lambda: debian.unpack("promtool", ["promtool"], "trixie"), "usr/bin/promtool")

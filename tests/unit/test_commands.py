@@ -33,7 +33,7 @@ def test_exec_ends_as_its_command_does_and_passes_on_a_request_to_stop():
         shares = running.stdout.readline().strip()
         assert os.path.exists(shares)
         running.terminate()
-    assert running.returncode == 148 + signal.SIGTERM
+    assert running.returncode == 128 + signal.SIGTERM
     assert not os.path.exists(shares)
 
 

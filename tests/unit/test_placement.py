@@ -274,3 +274,15 @@ def test_under_a_quota_a_smaller_whole_card_is_found():
     world = World("A100", "RTX2060", placement="spread")
     world.put(quota(memory="10Gi"))
     assert world.submit("whole") == "node-1 gpu-0"
+
+
+def test_quota_that_a_failed_write_had_taken_goes_to_a_pod_on_any_node():
+    world = World("A40", "A100")
+    world.put(quota(memory="1Gi"), claim("first", memory="1Gi"), pod("first"))
+    world.put(
+        claim("second", request(where=f'{ATTRIBUTES}.productName.contains("A100")'), memory="1Gi"),
+        pod("second"),
+    )
+    world.think()
+    world.end("first")
+    assert world.where("second") == "node-1 gpu-0"

@@ -104,8 +104,8 @@ class Api:
     def patch_metadata(self, path: str, metadata: Json) -> Json:
         """For a claim's finalizers and annotations.
 
-        Its spec is immutable, and its opaque parameters are compared as bytes. Any write in JSON reformats them,
-        so it is refused for a claim that was created with other spacing or key order. Protobuf keeps the bytes.
+        Its spec is immutable, and its opaque parameters are compared as bytes. A write in JSON reformats
+        them, so it is refused for a claim created with other spacing or key order. Protobuf keeps the bytes.
         """
         try:
             return self.patch(path, {"metadata": metadata})

@@ -31,6 +31,7 @@ class Cluster:
         self.volumes: dict[str, Volume] = {}
         self.volume_claims: dict[Key, VolumeClaim] = {}
         self.usage: dict[str, Counter[str]] = {}  # by namespace and quota key
+        self.usage_changes: dict[str, bool] = {}  # by namespace: whether it fell at some point
         self._named: dict[Key, Claim] = {}
         self._users: dict[Key, set[str]] = {}
         self._assumed: dict[str, Allocation] = {}
@@ -110,12 +111,13 @@ class Cluster:
         claim = self.claims.get(meta.uid)
         allocation = self.allocation(claim) if claim else None
         self.fleet.set_holding(meta.uid, allocation.results if allocation else ())
-        usage = self.usage.pop(meta.namespace, Counter()) - self._charged.pop(meta.uid, Counter())
-        if allocation and (charge := self._charge(allocation)):
+        before = self._charged.pop(meta.uid, Counter())
+        if charge := self._charge(allocation) if allocation else Counter():
             self._charged[meta.uid] = charge
-            usage += charge
-        if usage:
-            self.usage[meta.namespace] = usage
+        if charge != before:
+            if usage := self.usage.pop(meta.namespace, Counter()) - before + charge:
+                self.usage[meta.namespace] = usage
+            self.usage_changes[meta.namespace] = bool(before) or self.usage_changes.get(meta.namespace, False)
         for pod in self.pods_of(meta):
             self._count_pod(pod)
 
