@@ -11,11 +11,13 @@ demo: install
 	@$(BIN)/aliquot demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not long and not paced' --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -m 'not long and paced' --numprocesses 2
 
 # Accuracy matrices, soak and scale runs. `make test` runs a sample of each.
 test-long: install
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m 'long and not paced' --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -m 'long and paced' --numprocesses 2 -rP
 
 # Needs an NVIDIA GPU, and no network once `make install` has run.
 test-gpu: install

@@ -124,6 +124,9 @@ class Engine:
             self.agenda.at(self._clock() + seconds, key, partial(self._report, namespace))
 
     def _report(self, namespace: str) -> None:
+        if self.cluster.is_halted():  # an uninstall is removing what we reported
+            self._report_after(RETRY_REPORT_SECONDS, namespace)
+            return
         usage = self.cluster.usage.get(namespace, Counter())
         for quota in self.cluster.quotas.get(namespace, {}).values():
             used = {key: usage[key] for key in quota.hard}

@@ -21,6 +21,7 @@ from cuda.bindings import driver as cuda
 
 MIB = 1 << 20
 KERNEL_UNITS = 1_000_000
+BATCH = 100  # deep enough that a busy CPU leaves the GPU no gaps
 WARM_UP_SECONDS = 2
 # n dependent additions. The store, which never happens, keeps the compiler from dropping them.
 WORK_PTX = b"""
@@ -87,11 +88,11 @@ def work(seconds: str) -> dict[str, object]:
     def rate(duration: float) -> float:
         began, done = time.monotonic(), 0
         while time.monotonic() - began < duration:
-            for _ in range(20):
+            for _ in range(BATCH):
                 arguments = ((KERNEL_UNITS,), (ctypes.c_uint64,))
                 checked(cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, arguments, 0))
             checked(cuda.cuCtxSynchronize())
-            done += 20
+            done += BATCH
         return done / (time.monotonic() - began)
 
     rate(WARM_UP_SECONDS)

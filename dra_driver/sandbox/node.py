@@ -44,6 +44,7 @@ _KUBELET = {
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
     "cgroupsPerQOS": False,
+    "clusterDNS": [NODE_ADDRESS],  # nothing answers, but with none every pod gets a warning
     "enforceNodeAllocatable": [],
     "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
     "failCgroupV1": False,

@@ -55,12 +55,15 @@ def expression(chance):
 
 
 def generated_claim(name, chance):
-    def fields():
-        amount = chance.choice([{}, {}, {"count": 2}, {"count": 3}, {"allocationMode": "All"}])
+    def fields(later_choice=False):
+        # kube-scheduler 1.34 forgets which choice it is on after the first device of `All`, and goes on with
+        # the first choice's rules. So it is no judge of `All` as a later choice.
+        amounts = [{}, {}, {"count": 2}, {"count": 3}, {"allocationMode": "All"}]
+        amount = chance.choice(amounts[:-1] if later_choice else amounts)
         return {"where": expression(chance) if chance.random() < 0.6 else None, **amount}
 
     requests = [
-        first_available(f"r{index}", a=option(**fields()), b=option(**fields()))
+        first_available(f"r{index}", a=option(**fields()), b=option(**fields(later_choice=True)))
         if chance.random() < 0.3
         else request(f"r{index}", **fields())
         for index in range(chance.randint(1, 3))

@@ -205,7 +205,12 @@ def test_a_nodes_plugin_may_write_only_its_own_slices(cluster):
     (plugin,), (own,) = cluster.daemons("plugin"), cluster.slices(NODE)
     bound = ("--bound-object-kind=Pod", f"--bound-object-name={plugin['metadata']['name']}")
     token = cluster.kubectl("--namespace=aliquot", "create", "token", "aliquot-plugin", *bound).strip()
-    other = own | {"metadata": {"name": "other"}, "spec": own["spec"] | {"nodeName": "another-node"}}
+    other = {
+        "apiVersion": SLICES.api_version,
+        "kind": SLICES.kind,
+        "metadata": {"name": "other"},
+        "spec": own["spec"] | {"nodeName": "another-node"},
+    }
     with pytest.raises(AliquotError, match="node that it runs on"):
         cluster.kubectl(f"--token={token}", "create", "--filename=-", stdin=json.dumps(other))
 

@@ -6,6 +6,8 @@ import pytest
 from dra_hook.ledger import Method
 from tests.support.pacing import TOLERANCE, WORKLOADS, Bench
 
+pytestmark = pytest.mark.paced
+
 
 @pytest.fixture
 def bench(machine):

@@ -5,6 +5,7 @@ import pytest
 from dra_hook.ledger import Method
 from tests.support.pacing import TOLERANCE, WORKLOADS, Bench
 
+pytestmark = pytest.mark.paced
 CEILINGS = (10, 30, 50, 80)
 SENSORS = {
     "usual": {},

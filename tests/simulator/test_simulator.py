@@ -45,11 +45,13 @@ result = back.raw.decode()
     )
 
 
+@pytest.mark.paced
 def test_busy_processes_take_turns(machine):
     got = Bench(machine).run(*((machine.unhooked(), "long", [0, 1]) for _ in range(2)))
     assert [stretch.percent for (stretch,) in got] == pytest.approx([50, 50], abs=8)
 
 
+@pytest.mark.paced
 def test_the_launch_after_1024_waits_for_room(machine):
     finished_by = machine.unhooked().run("""
 work, began = Work(10**9), time.monotonic()

@@ -42,6 +42,11 @@ def test_all_takes_every_matching_gpu_of_a_node_or_none():
     assert world.where("all") == "node-0 gpu-0 gpu-1"
 
 
+def test_all_works_as_a_later_choice():
+    choices = first_available("gpu", three=option(A100, count=3), rest=option(allocationMode="All"))
+    assert World("A40,A100").submit("job", choices) == "node-0 gpu-0 gpu-1"
+
+
 def test_a_first_choice_on_any_node_beats_a_second_choice():
     world = World("A40", "A100")
     choices = first_available("gpu", big=option(A100), small=option(A40))

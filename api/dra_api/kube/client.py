@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -222,4 +223,5 @@ def _status_message(status: int, body: bytes) -> str:
     try:
         return str(json.loads(body)["message"])
     except (ValueError, KeyError, TypeError):
-        return f"the API server answered {status}: {body[:200].decode(errors='replace')}"
+        words = re.findall(rb"[ -~]{8,}", body[:500])  # it may be protobuf, or a proxy's page
+        return f"the API server answered {status}: {b' '.join(words).decode()}"

@@ -17,6 +17,10 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims, resourceclaims/status, resourceclaims/binding]
     verbs: [patch]
+  # A claim whose parameters were sent in unusual JSON takes its finalizer only by a whole update.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get, update]
   - apiGroups: [""]
     resources: [resourcequotas/status]
     verbs: [patch]

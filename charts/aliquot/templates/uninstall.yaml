@@ -19,7 +19,8 @@ rules:
   - {apiGroups: [""], resources: [pods, resourcequotas], verbs: [list]}
   - {apiGroups: [""], resources: [resourcequotas/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, patch]}
-  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceclaims], verbs: [list, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list, patch, update]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
