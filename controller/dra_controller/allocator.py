@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 SELECTOR_SECONDS = 0.02  # in one turn
 GRACE_SECONDS = 1.0  # before freeing: the scheduler may be about to reserve the claim
 PAUSE_SECONDS = 2.0  # after it: the scheduler may still be binding the pod by the old allocation
+PREPARE_SECONDS = 200.0  # in which the kubelet has tried at least twice
 LONGEST_BACKOFF = 300.0
 EXPLAIN_SECONDS = 5.0
 REMIND_SECONDS = 1200.0  # events expire after an hour
@@ -43,6 +44,7 @@ class _History:
     avoid: set[str] = field(default_factory=set)
     not_before: float = 0.0
     setbacks: int = 0
+    bound_at: float | None = None
     told: tuple[str, float] = ("", 0.0)
 
 
@@ -97,20 +99,20 @@ class Allocator:
             or any(one in self.flights for one in claims)
         ):
             return False
-        if pod.node and not pod.started and self._evict_if_misplaced(pod, claims):
+        if pod.node and not pod.started and self._evict_if_stuck(pod, claims):
             return False
         wanted = [one for one in claims if not one.allocation and concerns_us(one, cluster.classes)]
         if not wanted or any(one.meta.deleting for one in wanted):
-            if pod.node:
+            if pod.started:
                 self._histories.pop(pod.meta.uid, None)
             return False
         if pod.refusal and not pod.node:
             return False  # no node would take it, and the scheduler says why. It tells us when that changes
         history = self._history(pod)
-        if self._clock() < history.not_before or cluster.is_halted():
-            self._look_again(
-                pod, max(history.not_before, self._clock() + PAUSE_SECONDS * cluster.is_halted())
-            )
+        if cluster.is_halted():
+            history.not_before = max(history.not_before, self._clock() + PAUSE_SECONDS)
+        if self._clock() < history.not_before:
+            self._look_again(pod, history.not_before)
             return False
         try:
             with metrics.DECISION_SECONDS.time():
@@ -257,19 +259,35 @@ class Allocator:
 
         self.flights.free(claim, answered)
 
-    def _evict_if_misplaced(self, pod: Pod, claims: Sequence[Claim]) -> bool:
-        for claim in claims:
-            if claim.allocation and claim.allocation.node not in ("", pod.node):
-                message = (
-                    f"the pod is evicted: it is bound to {pod.node}, but claim {claim.meta} is allocated on "
-                    f"{claim.allocation.node}, so it could never start."
-                )
-                if self._clock() >= self._history(pod).not_before:
-                    self._effects.record(PODS, pod.meta, "GpuEvicted", message, warning=True)
-                    self._effects.evict(pod.meta)
-                    self._back_off(pod, 5 * PAUSE_SECONDS)
-                return True
-        return False
+    def _evict_if_stuck(self, pod: Pod, claims: Sequence[Claim]) -> bool:
+        """For a pod that is bound, and whose claims the kubelet has not prepared."""
+        history, now = self._history(pod), self._clock()
+        if history.bound_at is None or now >= history.bound_at + PREPARE_SECONDS:
+            self.agenda.at(
+                now + PREPARE_SECONDS, ("stuck", pod.meta.uid), partial(self.look_at, pod.meta.uid)
+            )
+        history.bound_at = now if history.bound_at is None else history.bound_at
+        overdue = now >= history.bound_at + PREPARE_SECONDS
+        reason = next(filter(None, (self._why_unpreparable(pod, claim, overdue) for claim in claims)), None)
+        if reason and now >= history.not_before:
+            message = f"the pod is evicted, as it could never start: it is bound to {pod.node}, but {reason}."
+            self._effects.record(PODS, pod.meta, "GpuEvicted", message, warning=True)
+            self._effects.evict(pod.meta)
+            self._back_off(pod, 5 * PAUSE_SECONDS)
+        return reason is not None
+
+    def _why_unpreparable(self, pod: Pod, claim: Claim, overdue: bool) -> str | None:
+        if not claim.allocation or not claim.allocation.node:
+            return None
+        if claim.allocation.node != pod.node:
+            return f"claim {claim.meta} is allocated on {claim.allocation.node}"
+        host = self._cluster.fleet.hosts.get(pod.node)
+        offered = {(card.gpu.name, card.gpu.uuid) for card in (host.cards if host else ())}
+        # A GPU that is only hidden can still be prepared, so its absence counts only once that is overdue.
+        for share in (result.granted for result in claim.allocation.results if overdue):
+            if share and (share.device, share.uuid) not in offered:
+                return f"that node no longer has {share.device} of claim {claim.meta}"
+        return None
 
     def _history(self, pod: Pod) -> _History:
         return self._histories.setdefault(pod.meta.uid, _History())

@@ -17,7 +17,7 @@ from dra_driver.sandbox import lifecycle
 from dra_driver.sandbox.images import WORKLOAD_SCRIPT
 from dra_driver.sandbox.state import NAMESPACE, NODE
 from dra_hook.simulator import SimulatedNode, parse_gpus, simulated_gpus
-from tests.support import nvidia
+from tests.support import downloads
 from tests.support.cluster import running_cluster
 from tests.support.commands import aliquot
 from tests.support.compiler import ROOT
@@ -247,7 +247,7 @@ def test_metrics_tell_a_busy_share_from_an_idle_one_and_go_with_their_claim(clus
 
     pages = [scrape(cluster, daemon) for part in ("plugin", "controller") for daemon in cluster.daemons(part)]
     for page in pages:
-        subprocess.run([nvidia.promtool(), "check", "metrics"], input=page, text=True, check=True)
+        subprocess.run([downloads.promtool(), "check", "metrics"], input=page, text=True, check=True)
     assert sum("aliquot_controller_leader 1.0" in page for page in pages) == 1
     published = {name for page in pages for name in re.findall(r"(?m)^aliquot_\w+", page)}
     for path in (*(ROOT / "charts/aliquot/files").iterdir(), ROOT / "docs/operations.md"):

@@ -1,8 +1,8 @@
 """These run on the simulator, or with --real-gpu on this machine's first card, and then end in a table."""
 
-import ctypes
 from contextlib import closing
 
+import pynvml
 import pytest
 from rich.console import Console
 from rich.table import Table
@@ -18,9 +18,9 @@ def machine(request, simulate, tmp_path):
         yield simulate("A40")
         return
     try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        pytest.skip("this machine has no NVIDIA driver")
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        pytest.skip(f"NVML doesn't start: {error}")
     with closing(Machine(tmp_path)) as real:
         cards.add("{1}, driver {2}".format(*real.outside.describe_card()))
         yield real

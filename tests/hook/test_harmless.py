@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from dra_hook.libraries import library_path
-from tests.support import nvidia
+from tests.support import downloads
 from tests.support.compiler import PROGRAMS, compile_c
 
 HOOK = library_path("libaliquot.so")
@@ -27,7 +27,9 @@ def lookups(tmp_path_factory):
 
 @pytest.mark.parametrize("cpu", ["x86_64", "aarch64"])
 def test_it_needs_only_glibc_2_17_and_does_nothing_as_it_loads(cpu):
-    elf = run("readelf", "--wide", "--all", library_path("libaliquot.so", cpu), environment=None)[1]
+    elf = run(
+        downloads.gnu_tool("readelf"), "--wide", "--all", library_path("libaliquot.so", cpu), environment=None
+    )[1]
     assert re.findall(r"NEEDED.*\[(.*)\]", elf) == ["libc.so.6"]
     assert max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", elf)) <= 17
     assert not re.search(r"\(INIT(_ARRAY)?\)|\sTLS\s|pthread_create|sigaction|\b_?exit\b|\babort\b", elf)
@@ -46,12 +48,30 @@ def test_with_no_share_it_changes_nothing(machine, program):
 
 
 def test_it_enforces_on_a_real_glibc_2_17(machine, program, lookups):
-    glibc = nvidia.old_glibc()
+    glibc = downloads.old_glibc()
     old = [next(glibc.glob("ld-linux*")), "--library-path", f"{glibc}:{machine.node.library_dir}"]
     hooked = machine.share().environment
     assert run(*old, program("probe"), environment=hooked)[1] == REFUSED_BY_EVERY_ROUTE
     plain = run(*old, lookups, "libcuda.so.1", environment=machine.environment)
     assert run(*old, lookups, "libcuda.so.1", environment=hooked) == plain
+
+
+def test_the_aarch64_build_enforces_and_keeps_dlsyms_behaviour(machine, tmp_path):
+    (qemu, root), driver = downloads.aarch64_emulator(), library_path("libcuda.so.1", "aarch64")
+    probe = compile_c(tmp_path / "probe", PROGRAMS / "probe.c", driver, cpu="aarch64")
+    lookups = compile_c(tmp_path / "lookups", PROGRAMS / "lookups.c", cpu="aarch64")
+    other = compile_c(tmp_path / "other.so", "-shared", PROGRAMS / "interposer.c", cpu="aarch64")
+    environment = machine.share().environment | {"LD_PRELOAD": ""}
+
+    def emulated(*command, preload):
+        variables = ("-E", f"LD_LIBRARY_PATH={driver.parent}:{root}/lib64", "-E", f"LD_PRELOAD={preload}")
+        return run(qemu, *variables, next(root.glob("lib64/ld-2*")), *command, environment=environment)[1]
+
+    hook = library_path("libaliquot.so", "aarch64")
+    assert emulated(probe, preload=hook) == REFUSED_BY_EVERY_ROUTE
+    plain = emulated(lookups, "libcuda.so.1", preload=other)
+    assert plain.endswith(f"uid {os.getuid() + 1000}\n")
+    assert emulated(lookups, "libcuda.so.1", preload=f"{hook}:{other}") == plain
 
 
 @pytest.mark.parametrize("driver", [(), ("libcuda.so.1",), ("libnvidia-ml.so.1",)])
@@ -87,7 +107,7 @@ def test_other_kinds_of_program_start_with_unchanged_output(machine, tmp_path, l
     else:
         flag = "-static" if linking == "static" else "-dynamic"
         built = compile_c(tmp_path / "lookups", flag, PROGRAMS / "lookups.c", libc="musl")
-        command = [nvidia.musl_loader(), built] if linking == "musl" else [built]
+        command = [downloads.musl_loader(), built] if linking == "musl" else [built]
     plain = run(*command, environment={"PATH": os.defpath})
     assert plain[1]
     hooked = {name: machine.share().environment[name] for name in ("LD_PRELOAD", "ALIQUOT_SHARES")}

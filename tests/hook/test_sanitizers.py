@@ -1,37 +1,26 @@
-"""The hook and the simulator under AddressSanitizer, UndefinedBehaviorSanitizer and ThreadSanitizer."""
+"""The hook and the simulator under AddressSanitizer, UndefinedBehaviorSanitizer and ThreadSanitizer.
+
+They are built with gcc here, since Zig brings no AddressSanitizer.
+"""
 
 import platform
 import random
-import shutil
 import subprocess
 
 import pytest
 
-from dra_api.errors import AliquotError
-from dra_driver.sandbox.downloads import conda
+from tests.support import downloads
 from tests.support.compiler import PROGRAMS, ROOT
 from tests.support.damage import damage
-from tests.support.prerequisites import unavailable
 
 SOURCES = ROOT / "hook"
-
-
-def find_gcc():
-    """Zig brings no AddressSanitizer."""
-    if gcc := shutil.which("gcc"):
-        return gcc
-    package = "gcc_impl_linux-64" if platform.machine() == "x86_64" else "gcc_impl_linux-aarch64"
-    try:
-        return min(conda.install("gcc", [f"{package} 14.*"]).glob("bin/*-linux-gnu-gcc"))
-    except AliquotError as error:
-        unavailable(str(error))
 
 
 @pytest.fixture(scope="module", params=["address,undefined", "thread"])
 def sanitized(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sanitized")
     gcc = [
-        find_gcc(),
+        downloads.gnu_tool("gcc"),
         "-g",
         "-O1",
         f"-fsanitize={request.param}",

@@ -8,7 +8,7 @@ import sys
 import pytest
 from cffi import FFI
 
-from tests.support import nvidia
+from tests.support import downloads
 from tests.support.compiler import ROOT, compile_c
 
 HOOK = ROOT / "hook"
@@ -26,7 +26,7 @@ REAL = """#pragma once
 def real_abi(tmp_path):
     """A folder to search first, in which abi/ leads to the real headers."""
     (tmp_path / "abi").mkdir()
-    (tmp_path / "abi" / "real.h").write_text(REAL.format(nvidia.real_headers()))
+    (tmp_path / "abi" / "real.h").write_text(REAL.format(downloads.real_headers()))
     for name in ("cuda.h", "nvml.h"):
         (tmp_path / "abi" / name).write_text('#include "real.h"\n')
     return tmp_path

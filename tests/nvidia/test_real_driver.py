@@ -7,13 +7,13 @@ import pytest
 
 from dra_hook.libraries import library_path
 from tests.nvidia.unwrapped import REASONS, SUSPECT
-from tests.support import nvidia
+from tests.support import downloads
 from tests.support.lookups import assert_faithful, sweep
 
 
-@pytest.fixture(params=nvidia.DRIVER_RELEASES)
+@pytest.fixture(params=downloads.DRIVER_RELEASES)
 def report(request):
-    return sweep(nvidia.real_libcuda(request.param))
+    return sweep(downloads.real_libcuda(request.param))
 
 
 def test_every_look_up_gives_the_drivers_pointer_or_its_exact_wrapper(report):
@@ -35,13 +35,13 @@ def test_every_allocation_and_launch_is_wrapped_or_has_a_reason(report):
 
 
 def test_the_hook_wraps_nothing_that_the_driver_lacks():
-    report = sweep(nvidia.real_libcuda(nvidia.DRIVER_RELEASES[-1]))
+    report = sweep(downloads.real_libcuda(downloads.DRIVER_RELEASES[-1]))
     assert set(report["wrapped"]) <= set(report["dlsym"])
 
 
 def test_the_simulator_gives_each_variant_from_the_version_that_the_real_driver_does():
     real, simulated = (
-        sweep(nvidia.real_libcuda(nvidia.DRIVER_RELEASES[-1])),
+        sweep(downloads.real_libcuda(downloads.DRIVER_RELEASES[-1])),
         sweep(library_path("libcuda.so.1")),
     )
     assert_faithful(simulated)
@@ -50,7 +50,7 @@ def test_the_simulator_gives_each_variant_from_the_version_that_the_real_driver_
 
 
 def test_real_nvidia_smi_shows_the_share(simulate):
-    smi = nvidia.real_nvidia_smi()
+    smi = downloads.real_nvidia_smi()
     version = re.search(rb"\0(5\d\d\.\d+(\.\d+)?)\0", smi.read_bytes())[1].decode()
     machine = simulate(driver_version=version)
     share = machine.share(1024)

@@ -6,6 +6,7 @@ first question that got that answer.
 
 import ctypes
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,7 +19,9 @@ VERSIONS = [major * 1000 + minor * 10 for major in range(2, 15) for minor in ran
 
 def exports(path):
     """Addresses by name, worked out from the file, since dlsym is what is being tested."""
-    table = subprocess.run(["readelf", "--wide", "--dyn-syms", path], capture_output=True, text=True).stdout
+    table = subprocess.run(
+        [os.environ["READELF"], "--wide", "--dyn-syms", path], capture_output=True, text=True
+    ).stdout
     offsets = {
         name: int(at, 16) for at, name in re.findall(r": (\w+) +\w+ FUNC +\w+ +\w+ +\d+ (cu[A-Z]\w+)", table)
     }

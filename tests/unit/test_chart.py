@@ -10,7 +10,7 @@ from dra_api.errors import AliquotError
 from dra_driver.programs import run_program
 from dra_driver.sandbox.lifecycle import chart_path
 from dra_driver.sandbox.programs import kubernetes_prefix
-from tests.support import nvidia
+from tests.support import downloads
 
 MONITORING = ("monitoring.podMonitor=true", "monitoring.alerts=true", "monitoring.dashboard=true")
 
@@ -65,7 +65,7 @@ def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
     ]
     (tmp_path / "rules.json").write_text(json.dumps({"groups": groups}))
     checked = subprocess.check_output(
-        [nvidia.promtool(), "check", "rules", tmp_path / "rules.json"], text=True
+        [downloads.promtool(), "check", "rules", tmp_path / "rules.json"], text=True
     )
     assert f"{5 + len(panels)} rules found" in checked
 

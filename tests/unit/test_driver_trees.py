@@ -18,7 +18,7 @@ from dra_kubelet_plugin.claims import cdi
 from dra_kubelet_plugin.hardware.driver import TRIPLET, NoDriver, find_driver
 from dra_kubelet_plugin.hardware.edits import driver_edits
 from dra_kubelet_plugin.hardware.inventory import Hardware
-from tests.support import nvidia
+from tests.support import downloads
 from tests.support.compiler import compile_c
 from tests.support.prerequisites import unavailable
 
@@ -117,7 +117,7 @@ def test_each_layout_gives_the_libraries_nvidia_smi_and_the_device_by_its_minor(
 
 
 def test_debians_real_packages(tmp_path):
-    shutil.copytree(nvidia.debian_driver(), tmp_path / "host", symlinks=True)
+    shutil.copytree(downloads.debian_driver(), tmp_path / "host", symlinks=True)
     mounts = mounted(spec_for(tmp_path / "host"))
     names = {Path(path).name for path in mounts}
     assert names >= {

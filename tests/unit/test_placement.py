@@ -225,6 +225,19 @@ def test_a_pod_bound_to_the_wrong_node_is_evicted_with_the_reason():
     assert "bound to node-1, but claim ml/job is allocated on node-0" in world.said("job")
 
 
+@pytest.mark.parametrize(("prepared", "evicted"), [("False", ["job"]), ("True", [])])
+def test_a_bound_pod_whose_gpu_has_gone_is_evicted_only_if_it_was_never_prepared(prepared, evicted):
+    world = World("A40")
+    world.submit("job")
+    conditions = [{"type": "PodReadyToStartContainers", "status": prepared}]
+    world.change("Pod", "job", spec={"nodeName": "node-0"}, status={"conditions": conditions})
+    world.delete("ResourceSlice", "node-0")
+    world.settle(190)
+    assert world.evicted == []
+    world.settle(15)
+    assert world.evicted == evicted
+
+
 def test_half_of_a_pods_claims_are_given_up_if_the_rest_no_longer_fit():
     world = World("2xRTX2060")
     world.put(claim("a"), claim("b"), pod("job", "a", "b"))

@@ -30,7 +30,7 @@ class Pod:
     affinity: NodeSelector | None = None
     tolerations: tuple[Toleration, ...] = ()
     volume_claims: tuple[str, ...] = ()
-    started: bool = False
+    started: bool = False  # its claims have been prepared
     refusal: str = ""  # the scheduler's, where it is not just waiting for an allocation
 
     @classmethod
@@ -56,13 +56,18 @@ class Pod:
             affinity=NodeSelector.parse(affinity.get("requiredDuringSchedulingIgnoredDuringExecution")),
             tolerations=parse_tolerations(spec.get("tolerations")),
             volume_claims=_volume_claims(meta, spec),
-            started=status.get("phase", "Pending") != "Pending",
+            started=status.get("phase", "Pending") != "Pending" or _has_sandbox(status),
             refusal=_refusal(status),
         )
 
 
 def parse_resources(raw: Json | None) -> Resources:
     return Counter({name: math.ceil(quantity(value) * 1000) for name, value in (raw or {}).items()})
+
+
+def _has_sandbox(status: Json) -> bool:
+    conditions = {one["type"]: one["status"] for one in status.get("conditions", ())}
+    return conditions.get("PodReadyToStartContainers") == "True"
 
 
 def _refusal(status: Json) -> str:

@@ -45,7 +45,11 @@ class Publisher:
         devices = [{"name": "probe", "allowMultipleAllocations": True}]
         spec = {"driver": DRIVER, "nodeName": self._node, "pool": pool, "devices": devices}
         body = {"metadata": {"generateName": "aliquot-probe-"}, "spec": spec}
-        stored = self._api.create(SLICES.path(), body, {"dryRun": "All"})
+        try:
+            stored = self._api.create(SLICES.path(), body, {"dryRun": "All"})
+        except ApiError as error:  # running pods need the plugin even with the API server away
+            log.warning("can't check the feature gate DRAConsumableCapacity: %s", error)
+            return
         if not stored["spec"]["devices"][0].get("allowMultipleAllocations"):
             raise AliquotError(
                 "allocator: scheduler needs the feature gate DRAConsumableCapacity, "

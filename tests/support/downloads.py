@@ -1,6 +1,7 @@
-"""NVIDIA's own libraries and headers, and other systems' loaders, installed into the download cache."""
+"""What the tests download into the cache: NVIDIA's own files, other systems' loaders, and tools."""
 
 import platform
+import shutil
 
 from dra_api.errors import AliquotError
 from dra_driver.sandbox.downloads import conda, debian
@@ -50,3 +51,18 @@ def debian_driver():
 
 def promtool():
     return _find(lambda: debian.unpack("promtool", ["promtool"], "trixie"), "usr/bin/promtool")
+
+
+def gnu_tool(name):
+    """gcc or readelf: the machine's own, or else conda-forge's."""
+    package = "gcc_impl_linux-64" if platform.machine() == "x86_64" else "gcc_impl_linux-aarch64"
+    return shutil.which(name) or _find(
+        lambda: conda.install("gcc", [f"{package} 14.*"]), f"bin/*-linux-gnu-{name}"
+    )
+
+
+def aarch64_emulator():
+    """QEMU, and a root with a real glibc 2.17 for it."""
+    qemu = _find(lambda: debian.unpack("qemu", ["qemu-user"], "trixie"), "usr/bin/qemu-aarch64")
+    root = _find(lambda: conda.install("glibc-aarch64", ["sysroot_linux-aarch64 2.17.*"]), "*/sysroot")
+    return qemu, root
