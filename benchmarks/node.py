@@ -95,6 +95,7 @@ def measure_prepare(sandbox: Sandbox, api: Api) -> None:
     for count in [1, SHARES] * 3:
         for claim in others[:count]:
             prepare(claim)
+        time.sleep(3)  # for the disk and the plugin to finish with those
         for _ in range(40):
             times[count].append(prepare(timed))
             unprepare(timed)
@@ -111,9 +112,7 @@ def plugin_use(sandbox: Sandbox) -> tuple[float, int]:
     """Percent of a core, and resident MiB."""
 
     def look() -> tuple[float, int]:
-        script = (
-            "cd $(dirname $(grep -lszx -- --host-root=/host /proc/[0-9]*/cmdline | head -1)); cat stat status"
-        )
+        script = "cd $(dirname $(grep -lszx -- '--host-root=/hos[t]' /proc/[0-9]*/cmdline)); cat stat status"
         text = run_program(sandbox.on_node("sh", "-c", script))
         ticks = text.partition(") ")[2].split()[11:13]
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), int(

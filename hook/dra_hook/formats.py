@@ -14,8 +14,8 @@ constants: Any = ffi.dlopen(None)
 def decode(struct: str, data: bytes) -> Any:
     """Missing bytes read as zero."""
     value = ffi.new(f"struct {struct} *")
-    size = min(len(data), ffi.sizeof(f"struct {struct}"))
-    ffi.buffer(value)[:size] = data[:size]
+    content = ffi.buffer(value)
+    content[:] = data[: len(content)].ljust(len(content), b"\0")
     return value
 
 
@@ -26,4 +26,6 @@ def encode(struct: str, **fields: object) -> bytes:
 def text(characters: Any) -> str:
     """Safe to show, whatever a tenant put there."""
     decoded = bytes(ffi.buffer(characters)).partition(b"\0")[0].decode(errors="replace")
+    if decoded.isprintable():
+        return decoded
     return "".join(character if character.isprintable() else "?" for character in decoded)

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dra_api.amounts import MIB
 from dra_hook.formats import constants, decode, encode, ffi, text
@@ -20,6 +20,8 @@ _HEADER_SIZE = ffi.sizeof("struct ledger_header")
 _COUNTERS_SIZE = ffi.offsetof("struct ledger_header", "refusals")
 _SLOT_SIZE = ffi.sizeof("struct slot")
 _BYTES_MASK = (1 << constants.GENERATION_SHIFT) - 1
+_PACE_OFFSET = ffi.offsetof("struct ledger_header", "pace")
+_SLOT_COUNT, _FULL_RATE = constants.SLOT_COUNT, constants.FULL_RATE
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -48,8 +50,7 @@ class Counters(NamedTuple):
     method: int
 
 
-@dataclass(frozen=True, slots=True)
-class Process:
+class Process(NamedTuple):
     slot: int
     generation: int
     pid: int  # in the reader's PID namespace; 0 if it is not known there
@@ -82,13 +83,21 @@ class Refusal:
 class Ledger:
     def __init__(self, share_dir: Path) -> None:
         self._file = os.open(share_dir / LEDGER_FILE, os.O_RDWR | os.O_CLOEXEC)
+        # The governor reads and writes these ten times a second, so they are made once.
+        self._header: Any = ffi.new("struct ledger_header *")
+        self._pace: Any = ffi.new("struct pace *")
+        self._counter_bytes, self._pace_bytes = (
+            ffi.buffer(self._header, _COUNTERS_SIZE),
+            ffi.buffer(self._pace),
+        )
 
     def close(self) -> None:
         os.close(self._file)
 
     def counters(self) -> Counters:
-        raw = decode("ledger_header", os.pread(self._file, _COUNTERS_SIZE, 0))
-        slots_used = min(raw.slots_used, constants.SLOT_COUNT)
+        self._counter_bytes[:] = os.pread(self._file, _COUNTERS_SIZE, 0).ljust(_COUNTERS_SIZE, b"\0")
+        raw = self._header
+        slots_used = min(raw.slots_used, _SLOT_COUNT)
         pace = raw.pace
         return Counters(
             raw.launches, raw.throttled_ns, slots_used, pace.cost_ns, raw.peak, raw.refusal_total, pace.method
@@ -116,14 +125,11 @@ class Ledger:
 
     def set_pace(self, rate: float | None, cost: float | None, method: Method) -> None:
         """`rate` is a fraction of the GPU's time, or None for no pacing. `cost` is seconds for one launch."""
-        pace = encode(
-            "pace",
-            heartbeat_ms=time.monotonic_ns() // 10**6 % 2**32,
-            rate=0 if rate is None else max(1, round(rate * constants.FULL_RATE)),
-            cost_ns=0 if cost is None else max(1, round(cost * 1e9)),
-            method=method,
-        )
-        os.pwrite(self._file, pace, ffi.offsetof("struct ledger_header", "pace"))
+        pace = self._pace
+        pace.heartbeat_ms, pace.method = time.monotonic_ns() // 10**6 % 2**32, method
+        pace.rate = 0 if rate is None else max(1, round(rate * _FULL_RATE))
+        pace.cost_ns = 0 if cost is None else max(1, round(cost * 1e9))
+        os.pwrite(self._file, self._pace_bytes[:], _PACE_OFFSET)
 
     def set_correction(self, process: Process, size: int) -> None:
         mib = max(-(2**31), min(2**31 - 1, -(-size // MIB)))

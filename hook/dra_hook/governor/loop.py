@@ -32,7 +32,7 @@ class Governor:
             return
         with self._lock:
             tenant = Tenant(share_dir, limits, time.monotonic())
-            self._cards.setdefault(limits.gpu_uuid, Card(limits.gpu_uuid)).tenants[share_dir] = tenant
+            self._cards.setdefault(limits.gpu_uuid, Card(limits.gpu_uuid)).add(share_dir, tenant)
 
     def remove(self, share_dir: Path) -> None:
         with self._lock:

@@ -37,6 +37,11 @@ class Sampler:
         self._card_busy = self._since_poll = 0.0
         self._has_matched = False
 
+    def is_due(self, now: float) -> bool:
+        """Asking again within a period finds nothing. Until the period is known, it may be short."""
+        known = self.method == Method.PROCESS and self._period < LONGEST_PERIOD
+        return not known or self._last_sample is None or now >= self._last_sample + self._period
+
     def read(self, now: float, pids: Collection[int], launching: bool) -> list[Reading]:
         """`launching` says that there were launches long enough ago for a sample to show them."""
         self._since_poll, self._polled = now - self._polled, now

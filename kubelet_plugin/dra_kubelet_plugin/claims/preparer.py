@@ -47,7 +47,8 @@ class Preparer:
                 if not repeated:
                     check_health(prepared, hardware.cards, self._checkpoint.node.faults)
                     check_capacity(prepared, self._checkpoint.claims.values(), hardware.cards.values())
-                    self._remove(prepared.uid)  # what an earlier allocation of this claim left
+                    if prepared.uid in self._checkpoint.claims:  # from an earlier allocation
+                        self._remove(prepared.uid)
                     self._checkpoint.save_claim(prepared)
                 self._write_files(prepared, hardware)
             except OSError as error:
