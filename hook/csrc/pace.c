@@ -9,7 +9,6 @@
 
 #define MS 1000000ll
 #define GOVERNOR_SILENCE_MS 2000
-#define UNKNOWN_COST_NS (4 * MS) /* cautious, so that long kernels can't flood the queue before the first sample */
 #define UNGOVERNED_COST_NS 50000 /* typical, as nobody will correct it */
 #define SAVED_NS (50 * MS)       /* idle time that a share may catch up on */
 #define PREPAID_NS (1 * MS)

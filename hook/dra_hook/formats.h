@@ -14,6 +14,7 @@
 #define GENERATION_SHIFT 48
 #define CALLS_SHIFT 16
 #define FULL_RATE 1000000
+#define UNKNOWN_COST_NS 4000000 /* cautious, so that long kernels can't flood the queue before the first sample */
 
 /* Read-only in the container. */
 struct limits {

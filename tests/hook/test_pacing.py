@@ -26,7 +26,7 @@ def test_every_ceiling_holds(simulate, kind, sensor):
     shares = [machine.share(gpu=gpu, governed=True, cores=cores) for gpu, cores in enumerate(CEILINGS)]
     kinds = ["long", "sync", "graphs"] if kind == "three_processes" else [kind]
     runs = [(share.start(gpu), one) for gpu, share in enumerate(shares) for one in kinds]
-    warm_up, seconds = (4, 8) if sensor == "usual" else (10, 20)
+    warm_up, seconds = (4, 8) if sensor == "usual" and len(kinds) == 1 else (10, 20)
     got = Bench(machine).steady(*runs, warm_up=warm_up, seconds=seconds)
     totals = [sum(one.percent for one in got[at : at + len(kinds)]) for at in range(0, len(got), len(kinds))]
     print(kind, sensor, *(f"{total:.1f}" for total in totals), f"stall {max(one.stall for one in got):.2f} s")

@@ -40,7 +40,6 @@ class Bench:
         ]
 
     def steady(self, *runs, warm_up=4, seconds=6):
-        """Each run is a process and its workload."""
-        return [
-            stretches[1] for stretches in self.run(*((*run, [0, warm_up, warm_up + seconds]) for run in runs))
-        ]
+        """Each run is a process and its workload. All go on a little, so that none ends its stretch alone."""
+        marks = [0, warm_up, warm_up + seconds, *[warm_up + seconds + 1.5] * (len(runs) > 1)]
+        return [stretches[1] for stretches in self.run(*((*run, marks) for run in runs))]

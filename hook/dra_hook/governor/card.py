@@ -12,7 +12,7 @@ import pynvml
 
 from dra_api.amounts import ALL_CORES, MIB
 from dra_hook.governor.division import Demand, divide
-from dra_hook.governor.pacer import Pacer
+from dra_hook.governor.pacer import UNKNOWN_COST, Pacer
 from dra_hook.governor.sampling import LONGEST_PERIOD, Reading, Sampler
 from dra_hook.ledger import Ledger, Method, Process
 from dra_hook.share import Limits
@@ -23,7 +23,7 @@ SURVEY_SECONDS = 0.45
 HEARTBEAT_SECONDS = 0.45
 STEADY_SECONDS = 3.0  # after this long with no change, a card is looked at less often
 REST_SECONDS = 0.35
-TYPICAL_COST = 1e-3
+NEARLY = 0.85
 FULL = 0.975  # just under what is divided, since samples are noisy
 
 
@@ -122,8 +122,10 @@ class Card:
             busy = self._attribute(reading, owners)
             full = sum(busy.values()) > FULL * reading.window.length
             for tenant in self.tenants.values():
-                past_guarantee = tenant.pacer.allowed > tenant.limits.cores / ALL_CORES
-                tenant.pacer.measure(reading.window, busy[tenant], yields=full and past_guarantee)
+                guaranteed = tenant.limits.cores / ALL_CORES * reading.window.length
+                tenant.pacer.measure(
+                    reading.window, busy[tenant], full and busy[tenant] > NEARLY * guaranteed
+                )
         if self._sampler.method != self._logged_method:
             self._logged_method = self._sampler.method
             level = logging.INFO if self._logged_method == Method.PROCESS else logging.WARNING
@@ -143,7 +145,7 @@ class Card:
                 busy[tenants[0]] += seconds
                 continue
             expected = [
-                one.pacer.launches_until(reading.window.end) * (one.pacer.cost or TYPICAL_COST) + 1e-9
+                one.pacer.launches_until(reading.window.end) * (one.pacer.cost or UNKNOWN_COST) + 1e-9
                 for one in tenants
             ]
             for tenant, weight in zip(tenants, expected, strict=True):

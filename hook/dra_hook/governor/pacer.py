@@ -8,7 +8,11 @@ import bisect
 from collections import deque
 from typing import NamedTuple
 
+from dra_hook.formats import constants
+
 SMALLEST_READING = 0.005  # a sample of 0% may be anything up to this
+UNKNOWN_COST = constants.UNKNOWN_COST_NS / 1e9
+STEEPEST_RISE = 4
 HIGHEST_COST = 0.1  # longer kernels are paid for through the account
 FEWEST_LAUNCHES = 4  # fewer may fall either side of a window's edge
 COST_MEMORY = 2.0
@@ -61,7 +65,7 @@ class Pacer:
         return max(0.0, self._launches_at(end) - self._counted)
 
     def measure(self, window: Window, busy: float, yields: bool = False) -> None:
-        """With `yields`, the card was full and this share is the one to make room."""
+        """With `yields`, the card was full, and this share had its guarantee."""
         self._yielding = yields and busy > 2 * NOISE * window.length
         self._usage, self._measured_until = busy / window.length, window.end
         self._repay_time = max(1.0, 3 * window.period)
@@ -75,7 +79,7 @@ class Pacer:
         self._pending_busy += busy
         self._pending_time += window.length if busy else min(window.length, window.period) * bool(launches)
         if launches >= FEWEST_LAUNCHES or (launches >= 1 and self._pending_time >= COST_MEMORY):
-            self._learn(max(self._pending_busy, SMALLEST_READING * window.period), launches)
+            self._learn(max(self._pending_busy, SMALLEST_READING * window.period), launches, window)
         elif self._launches_at(window.end) >= self._counted:  # otherwise the count was scribbled on
             return
         self._counted = self._launches_at(window.end)
@@ -100,17 +104,22 @@ class Pacer:
             return allowed / (1 + behind)
         return allowed if self._yielding else min(1.0, allowed * (1 - behind), allowed + MOST_CATCH_UP)
 
-    def _learn(self, busy: float, launches: float) -> None:
-        if self._usage > SATURATED and self._usage > self.allowed + 2 * NOISE:
+    def _learn(self, busy: float, launches: float, window: Window) -> None:
+        expected = (self.cost or UNKNOWN_COST) * launches
+        over = self._usage > self.allowed + 2 * NOISE
+        if over and self._usage > SATURATED:
             busy *= 2  # the queue is growing, by how much we can't see
             self._learning_for = 0.0
-        expected = (self.cost or 0) * launches
         if self._yielding:  # its launches may be waiting in the queue, which would make them look cheap
             busy = max(busy, expected)
-        beyond_noise = abs(busy - expected) > 2 * NOISE * self._pending_time + EDGE_SECONDS
-        margin = 1.5 if beyond_noise else 6
-        changed = not expected / margin < busy < expected * margin
-        kept = 0.0 if changed else COST_MEMORY / (COST_MEMORY + self._pending_time)
+        margin = 1.5 if abs(busy - expected) > 2 * NOISE * self._pending_time + EDGE_SECONDS else 6
+        kept = COST_MEMORY / (COST_MEMORY + self._pending_time)
+        if busy < expected / margin or (self.cost is None and busy < expected):
+            # Noise that made launches look nearly free would flood the queue.
+            kept, busy = 0.0, min(expected, busy + NOISE / 2 * min(window.period, window.length))
+        elif busy > expected * margin and (over or self._last_throttled > window.end - window.length):
+            # It may only have been waiting for its queue, so the cost rises in steps.
+            kept, busy = 0.0, min(busy, expected * STEEPEST_RISE) if self.cost else busy
         self._busy_sum = self._busy_sum * kept + busy
         self._launch_sum = self._launch_sum * kept + launches
         self.cost = min(HIGHEST_COST, self._busy_sum / self._launch_sum)
