@@ -138,10 +138,12 @@ class Allocator:
             placement, too_hard = None, True
         if placement:
             self._allocate(pod, claims, placement)
+        elif self._free_partial(pod):
+            return False
         elif history.avoid:
             history.avoid.clear()  # what made the scheduler refuse them may have passed
             self._back_off(pod, PAUSE_SECONDS)
-        elif not self._free_partial(pod):
+        else:
             line = self.agenda.join(pod, shape, pod.meta.namespace if job.allowances else "")
             line.hints = set()
             self._explain(pod, claims, job, line, too_hard)

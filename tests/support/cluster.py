@@ -140,9 +140,9 @@ class Namespace:
         )
         return found[-1]["message"]
 
-    def output(self, name, *container):
+    def output(self, name, *container, seconds=60):
         """The first line that the pod's workload printed."""
-        eventually(lambda: self.pod(name)["status"]["phase"] != "Pending", 60, every=0.2)
+        eventually(lambda: self.pod(name)["status"]["phase"] != "Pending", seconds, every=0.2)
         return json.loads(eventually(lambda: self.kubectl("logs", name, *container)).splitlines()[0])
 
     def workload(self, name, *steps, through=()):

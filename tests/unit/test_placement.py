@@ -184,7 +184,7 @@ def test_after_the_schedulers_refusal_it_frees_pauses_and_tries_another_node():
     world.change(
         "Pod",
         "job",
-        status=refusal("1 node(s) didn't have free ports, 1 resourceclaim not available on the node"),
+        status=refusal("2 node(s) didn't have free ports"),
     )
     world.settle(1.5)
     assert "free ports" in world.said("job")
@@ -195,6 +195,17 @@ def test_after_the_schedulers_refusal_it_frees_pauses_and_tries_another_node():
     assert world.where("job") is None
     world.settle(3)
     assert world.where("job") == "node-1 gpu-0"
+
+
+def test_when_the_scheduler_frees_one_claim_itself_all_of_them_move_with_no_further_word_from_it():
+    world = World("A40", "A100")
+    world.put(claim("a", memory="1Gi"), claim("b", memory="1Gi"), pod("job", "a", "b"))
+    world.settle()
+    world.put(world.stored["ResourceClaim", "a"] | {"status": {}})
+    words = "1 node(s) didn't have free ports, 1 resourceclaim not available on the node"
+    world.change("Pod", "job", status=refusal(words))
+    world.settle(10)
+    assert world.where("a") == world.where("b") == "node-1 gpu-0"
 
 
 def test_a_reserved_claim_is_never_freed():

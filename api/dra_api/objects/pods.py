@@ -11,9 +11,12 @@ from dra_api.objects.taints import Toleration, parse_tolerations
 
 Resources = Counter[str]  # in thousandths, by resource name
 
-# What kube-scheduler says of a node that would do, were the pod's claims allocated.
+# What kube-scheduler says of a node that would do, were the pod's claims allocated for it. Where they are
+# allocated for another, it frees them itself, and its next words may never be written: it compares them
+# with a copy of the pod that can be out of date.
 _AWAITS_CLAIMS = re.compile(
-    "cannot allocate all claims|allocate devices|device class|find resourceclaim", re.I
+    "cannot allocate all claims|resourceclaim not available|allocate devices|device class|find resourceclaim",
+    re.IGNORECASE,
 )
 
 
