@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from dra_api.errors import AliquotError
-from dra_api.kube.client import CLAIMS, Api
+from dra_api.kube.client import CLAIMS, Api, ApiError
 from dra_api.kubelet import (
     dra_pb2,
     dra_pb2_grpc,
@@ -31,6 +31,7 @@ from dra_kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
 
+FETCH_SECONDS = 15  # the kubelet allows a prepare 45 s
 HEALTH_SECONDS = 10  # after 30 s with no report, the kubelet calls a device's health unknown
 
 
@@ -58,7 +59,7 @@ class DraService(dra_pb2_grpc.DRAPluginServicer):
         return response
 
     def _prepare(self, named: dra_pb2.Claim) -> list[dra_pb2.Device]:
-        claim = Claim.parse(self._api.get(CLAIMS.path(named.namespace, named.name)))
+        claim = self._fetch(named)
         if claim.meta.uid != named.uid:
             raise AliquotError(
                 "it was deleted, and another has its name. Delete the pod and create it again."
@@ -75,6 +76,17 @@ class DraService(dra_pb2_grpc.DRAPluginServicer):
             )
             for share in prepared.shares
         ]
+
+    def _fetch(self, named: dra_pb2.Claim) -> Claim:
+        """Outwaits a restart of the API server, since the kubelet would try again only after a minute."""
+        deadline = time.monotonic() + FETCH_SECONDS
+        while True:
+            try:
+                return Claim.parse(self._api.get(CLAIMS.path(named.namespace, named.name), timeout=5))
+            except ApiError as error:
+                if error.status == 404 or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)
 
     @contextmanager
     def _one_claim(

@@ -233,7 +233,7 @@ def test_limits_hold_while_the_plugin_is_killed_and_the_kubelet_and_api_server_r
         90,
     )
     space.create(claim("after", memory="2Gi"), pod("after"))
-    # A prepare that comes before the plugin has registered again is retried only after 60 to 90 s.
+    # If a prepare comes before the plugin has registered again, the kubelet retries after 60 to 90 s.
     assert space.output("after", seconds=180)["cuda_total_mib"] == 2048
     assert space.pod("before")["status"]["containerStatuses"][0]["restartCount"] == 0
 

@@ -8,10 +8,12 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from dra_api.errors import AliquotError
+from dra_api.kube.client import ApiError
 from dra_api.kubelet import dra_pb2
 from dra_api.objects.claims import Claim
 from dra_driver.manifests import share_config
@@ -181,7 +183,7 @@ def test_a_missing_hook_fails_the_prepare_and_never_leaves_a_pod_unlimited(node,
 def test_each_claim_of_a_batch_gets_its_own_result(node):
     stored = {"good": allocated("good", memory="1Gi"), "replaced": allocated("replaced"), "odd": {}}
     service = DraService(
-        SimpleNamespace(get=lambda path: stored[Path(path).name]),
+        SimpleNamespace(get=lambda path, timeout: stored[Path(path).name]),
         node.preparer,
         Tenants(None, None, "node-0"),
         "node-0",
@@ -202,6 +204,15 @@ def test_each_claim_of_a_batch_gets_its_own_result(node):
         "uid-good": False,
         "../node": True,
     }
+
+
+def test_a_prepare_outwaits_a_restart_of_the_api_server(node):
+    api = Mock(
+        **{"get.side_effect": [ApiError(0, "away"), ApiError(403, "starting"), allocated(memory="1Gi")]}
+    )
+    service = DraService(api, node.preparer, Tenants(None, None, "node-0"), "node-0")
+    request = dra_pb2.NodePrepareResourcesRequest(claims=[dra_pb2.Claim(name="job", uid="uid-job")])
+    assert len(service.NodePrepareResources(request, None).claims["uid-job"].devices) == 1
 
 
 def test_format_1_of_the_checkpoint_opens_whole(node):
