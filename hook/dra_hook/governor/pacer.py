@@ -15,6 +15,7 @@ UNKNOWN_COST = constants.UNKNOWN_COST_NS / 1e9
 STEEPEST_RISE = 4
 HIGHEST_COST = 0.1  # longer kernels are paid for through the account
 FEWEST_LAUNCHES = 4  # fewer may fall either side of a window's edge
+MANY_LAUNCHES = 200
 COST_MEMORY = 2.0
 MOST_CATCH_UP = 0.08
 OWED_SECONDS = 0.5
@@ -76,6 +77,12 @@ class Pacer:
             saved += self.allowed * OWED_SECONDS
         self._debt = max(-saved, self._debt + busy - self.allowed * window.length)
         launches = self.launches_until(window.end)
+        if (
+            not launches
+            and self._launch_sum > MANY_LAUNCHES
+            and self._last_throttled < window.end - window.length
+        ):
+            busy = 0.0  # it is waiting for its queue, whose launches have been counted
         self._pending_busy += busy
         self._pending_time += window.length if busy else min(window.length, window.period) * bool(launches)
         if launches >= FEWEST_LAUNCHES or (launches >= 1 and self._pending_time >= COST_MEMORY):
@@ -102,7 +109,9 @@ class Pacer:
         behind = self._debt / (allowed * self._repay_time)
         if behind > 0:
             return allowed / (1 + behind)
-        return allowed if self._yielding else min(1.0, allowed * (1 - behind), allowed + MOST_CATCH_UP)
+        # If it is getting less than its rate, the cost is too high, and the rate has to make up for that too.
+        most = allowed + MOST_CATCH_UP + max(0.0, allowed - self._usage)
+        return allowed if self._yielding else min(allowed * (1 - behind), most)
 
     def _learn(self, busy: float, launches: float, window: Window) -> None:
         expected = (self.cost or UNKNOWN_COST) * launches
