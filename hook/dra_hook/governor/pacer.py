@@ -22,6 +22,7 @@ OWED_SECONDS = 0.5
 NOISE = 0.05  # of one sample
 SATURATED = 0.94
 EDGE_SECONDS = 0.05  # of work that may fall on the other side of a window's edge
+FLOOD_SECONDS = 0.4  # anything shorter may be a few long kernels in a row
 QUIET = 1.0
 HISTORY = 5.0
 
@@ -43,7 +44,7 @@ class Pacer:
         self._throttled_ns = throttled_ns
         self._last_launch = self._last_throttled = self._woke = self._measured_until = now - QUIET
         self.allowed = 1.0
-        self._debt = self._usage = self._learning_for = 0.0
+        self._debt = self._usage = self._learning_for = self._flooded_for = 0.0
         self._repay_time = 1.0
         self._yielding = False
         self._counted: float = launches
@@ -116,7 +117,8 @@ class Pacer:
     def _learn(self, busy: float, launches: float, window: Window) -> None:
         expected = (self.cost or UNKNOWN_COST) * launches
         over = self._usage > self.allowed + 2 * NOISE
-        if over and self._usage > SATURATED:
+        self._flooded_for = self._flooded_for + window.length if over and self._usage > SATURATED else 0.0
+        if self._flooded_for > FLOOD_SECONDS:
             busy *= 2  # the queue is growing, by how much we can't see
             self._learning_for = 0.0
         if self._yielding:  # its launches may be waiting in the queue, which would make them look cheap
@@ -126,7 +128,7 @@ class Pacer:
         if busy < expected / margin or (self.cost is None and busy < expected):
             # Noise that made launches look nearly free would flood the queue.
             kept, busy = 0.0, min(expected, busy + NOISE / 2 * min(window.period, window.length))
-        elif busy > expected * margin and (over or self._last_throttled > window.end - window.length):
+        elif busy > expected * margin and (over or self.cost is None):
             # It may only have been waiting for its queue, so the cost rises in steps.
             kept, busy = 0.0, min(busy, expected * STEEPEST_RISE) if self.cost else busy
         self._busy_sum = self._busy_sum * kept + busy
