@@ -149,6 +149,7 @@ def test_each_selector_matches_the_same_gpus(space):
     agree(ours, theirs, dict)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("seed", "size"), [(0, 150), pytest.param(1, 1000, marks=pytest.mark.long)])
 def test_the_same_claims_fit(space, seed, size):
     chance = random.Random(seed)

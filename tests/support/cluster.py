@@ -4,9 +4,11 @@ import json
 import os
 import tempfile
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
+from dra_api.errors import AliquotError
 from dra_api.kube.client import CLAIMS, CLASSES, EVENTS, NODES, PODS, QUOTAS, SLICES, Api, ApiError, Kind
 from dra_api.objects.claims import Claim
 from dra_driver.programs import run_program
@@ -150,12 +152,13 @@ class Namespace:
         return json.loads(lines[-1])
 
     def clear(self):
+        def deleted(path):
+            with suppress(AliquotError):  # the API server gives up on a large collection after a minute
+                return self.kubectl("delete", "--raw", path)
+
+        pods = PODS.path(self.name)
         # Pods on nodes with no kubelet never finish a graceful deletion.
-        self.kubectl(
-            "delete",
-            "--raw",
-            f"{PODS.path(self.name)}?gracePeriodSeconds=0&fieldSelector=spec.nodeName!=gpu-node",
-        )
-        self.kubectl("delete", "--raw", f"{PODS.path(self.name)}?gracePeriodSeconds=1")
-        self.kubectl("delete", "--raw", CLAIMS.path(self.name))
+        unattended = f"{pods}?gracePeriodSeconds=0&fieldSelector=spec.nodeName!=gpu-node"
+        for path in (unattended, f"{pods}?gracePeriodSeconds=1", CLAIMS.path(self.name)):
+            eventually(partial(deleted, path), 300)
         eventually(lambda: not self.all(PODS) and not self.all(CLAIMS), 120, every=0.2)
