@@ -86,11 +86,6 @@ EXPORT CUresult cuCtxDestroy_v2(CUcontext context) {
 
 EXPORT CUresult cuCtxDestroy(CUcontext context) { return cuCtxDestroy_v2(context); }
 
-#define LOCKED_DEVICE \
-    struct device *device; \
-    TRY(find_device(ordinal, &device)); \
-    LOCKED
-
 EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice ordinal) {
     LOCKED_DEVICE;
     if (!device->primary.alive) TRY(start_context(&device->primary, device));

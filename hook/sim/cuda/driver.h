@@ -18,6 +18,11 @@
         if (failure != CUDA_SUCCESS) return failure; \
     } while (0)
 
+#define LOCKED_DEVICE \
+    struct device *device; \
+    TRY(find_device(ordinal, &device)); \
+    LOCKED
+
 struct CUmemPoolHandle_st {
     struct device *device; /* NULL for a pool in host memory */
     uint64_t reserved, used, threshold;

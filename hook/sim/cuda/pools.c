@@ -110,11 +110,6 @@ EXPORT CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute att
     }
 }
 
-#define LOCKED_DEVICE \
-    struct device *device; \
-    TRY(find_device(ordinal, &device)); \
-    LOCKED
-
 EXPORT CUresult cuDeviceGetDefaultMemPool(CUmemoryPool *pool, CUdevice ordinal) {
     LOCKED_DEVICE;
     return *pool = &device->default_pool, CUDA_SUCCESS;
