@@ -27,11 +27,18 @@ class Share(BaseModel):
     burst: bool = False
     priority: Priority = "normal"
 
-    def __str__(self) -> str:
+    @property
+    def amounts(self) -> str:
         if self.whole:
-            return f"all of {self.device} ({self.memory_mib}Mi)"
-        cores = f" and {self.cores} cores" if self.cores else ""
-        return f"{self.memory_mib}Mi{cores} of {self.device}"
+            return f"all {self.memory_mib}Mi"
+        return f"{self.memory_mib}Mi" + (f" and {self.cores} cores" if self.cores else "")
+
+    def __str__(self) -> str:
+        return (
+            f"all of {self.device} ({self.memory_mib}Mi)"
+            if self.whole
+            else f"{self.amounts} of {self.device}"
+        )
 
 
 class GpuGrant(BaseModel):

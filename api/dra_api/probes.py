@@ -1,7 +1,7 @@
 """The daemons' HTTP port: probes and Prometheus metrics."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socket import AF_INET, AF_INET6, has_dualstack_ipv6
@@ -22,16 +22,21 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def serving_probes(
-    port: int, alive: Callable[[], bool], ready: Callable[[], bool], metrics: Collector
+    port: int,
+    alive: Callable[[], bool],
+    ready: Callable[[], bool],
+    metrics: Collector,
+    pages: Mapping[str, Callable[[], bytes]] | None = None,
 ) -> Iterator[None]:
     """Port 0 serves nothing."""
+    bodies = {"/metrics": lambda: generate_latest(metrics), **(pages or {})}
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            check = {"/healthz": alive, "/readyz": ready, "/metrics": alive}.get(self.path)
-            body = generate_latest(metrics) if self.path == "/metrics" else b""
+            check = {"/healthz": alive, "/readyz": ready, **dict.fromkeys(bodies, alive)}.get(self.path)
+            body = bodies.get(self.path, bytes)()
             self.send_response(404 if check is None else 200 if check() else 503)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))

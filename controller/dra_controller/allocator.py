@@ -1,13 +1,14 @@
 """Decides what each pod's claims need next. It runs on one thread, and acts only through Effects."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from dra_api.kube.client import CLAIMS, PODS
 from dra_api.objects.claims import Claim
-from dra_api.objects.meta import Meta, timestamp
+from dra_api.objects.meta import Json, Meta, timestamp
 from dra_api.objects.pods import Pod
 from dra_api.share import InvalidParameters
 from dra_api.share import Placement as Policy
@@ -19,11 +20,12 @@ from dra_controller.core.cluster import Cluster
 from dra_controller.core.demand import concerns_us, read_demand
 from dra_controller.core.job import Job
 from dra_controller.core.placement import Placement, Placer
-from dra_controller.core.rejection import TooHard, reject
+from dra_controller.core.rejection import Rejection, TooHard, causes_of, is_hopeless, reject
 from dra_controller.core.search import GaveUp
 from dra_controller.core.selectors import OutOfTime
 from dra_controller.effects import Effects
 from dra_controller.flights import Flights
+from dra_controller.journal import Journal
 from dra_controller.writes import Outcome
 
 log = logging.getLogger(__name__)
@@ -52,7 +54,8 @@ class Allocator:
     def __init__(
         self, cluster: Cluster, effects: Effects, clock: Callable[[], float], default: Policy
     ) -> None:
-        self.agenda = Agenda()
+        self.agenda, self.journal = Agenda(), Journal(cluster)
+        self._began_ns = 0  # the present decision
         self.flights = Flights(cluster, effects, self.claim_changed)
         self._cluster, self._effects, self._clock, self._default = cluster, effects, clock, default
         self._histories: dict[str, _History] = {}
@@ -85,7 +88,7 @@ class Allocator:
                 history.not_before = max(history.not_before, self._clock() + PAUSE_SECONDS)
 
     def review(self, uid: str) -> None:
-        pod = self._cluster.pods.get(uid)
+        pod, self._began_ns = self._cluster.pods.get(uid), time.time_ns()
         if not (pod and self._advance(pod)):
             self.agenda.leave(uid)
 
@@ -137,6 +140,8 @@ class Allocator:
         except GaveUp:
             placement, too_hard = None, True
         if placement:
+            cluster.selectors.seconds_left = float("inf")  # one node's answers, mostly known already
+            self.journal.placed(claims, self._began_ns, placement)
             self._allocate(pod, claims, placement)
         elif self._free_partial(pod):
             return False
@@ -163,7 +168,7 @@ class Allocator:
         elif line.pods[0] == rank(pod) and self._history(pod).told[0]:
             self._look_again(pod, line.explained + EXPLAIN_SECONDS)
         message = wording.explain(line.rejection, [str(claim.meta) for claim in claims])
-        self._warn(pod, [(claim, message) for claim in claims], "GpuWaiting")
+        self._warn(pod, [(claim, message) for claim in claims], "GpuWaiting", line.rejection)
 
     def _check_claims(self, claims: Sequence[Claim], pod: Pod | None) -> None:
         faults = []
@@ -176,17 +181,28 @@ class Allocator:
         if faults:
             self._warn(pod, faults, "GpuClaimInvalid")
 
-    def _warn(self, pod: Pod | None, messages: Sequence[tuple[Claim, str]], reason: str) -> None:
+    def _warn(
+        self,
+        pod: Pod | None,
+        messages: Sequence[tuple[Claim, str]],
+        reason: str,
+        rejection: Rejection | None = None,
+    ) -> None:
+        facts = _about([claim for claim, _ in messages])
+        if rejection:
+            facts |= {"causes": causes_of(rejection), "never": is_hopeless(rejection)}
         if pod:
             history, text = self._history(pod), " ".join(dict.fromkeys(message for _, message in messages))
             if history.told[0] == text and self._clock() < history.told[1] + REMIND_SECONDS:
                 return
             history.told = (text, self._clock())
-            self._effects.record(PODS, pod.meta, reason, text, warning=True)
+            self._effects.record(PODS, pod.meta, reason, text, warning=True, facts=facts)
             reminder = partial(self.look_at, pod.meta.uid)
             self.agenda.at(self._clock() + REMIND_SECONDS, ("remind", pod.meta.uid), reminder)
         for claim, message in messages:
-            self._effects.record(CLAIMS, claim.meta, reason, message, warning=True)
+            self._effects.record(CLAIMS, claim.meta, reason, message, warning=True, facts=facts)
+            if pod and reason != "GpuAllocationRefused":  # the write has a span of its own
+                self.journal.refused(claim.meta, self._began_ns, message, rejection)
 
     def _allocate(self, pod: Pod, claims: list[Claim], placement: Placement) -> None:
         self._history(pod).told = ("", 0.0)
@@ -196,7 +212,7 @@ class Allocator:
             if outcome.done:
                 told.append(message)
                 self._effects.record(CLAIMS, claim.meta, "GpuAllocated", message)
-                self._effects.record(PODS, pod.meta, "GpuAllocated", " ".join(told))
+                self._effects.record(PODS, pod.meta, "GpuAllocated", " ".join(told), facts=_about(claims))
             elif pod.meta.uid in self._cluster.pods:
                 self._back_off(pod, PAUSE_SECONDS if outcome.error else 0.05)
                 if outcome.error:
@@ -302,5 +318,10 @@ class Allocator:
         history.setbacks += 1
         self._look_again(pod, history.not_before)
 
-    def _look_again(self, pod: Pod, time: float) -> None:
-        self.agenda.at(time, ("pod", pod.meta.uid), partial(self.look_at, pod.meta.uid))
+    def _look_again(self, pod: Pod, when: float) -> None:
+        self.agenda.at(when, ("pod", pod.meta.uid), partial(self.look_at, pod.meta.uid))
+
+
+def _about(claims: Sequence[Claim]) -> Json:
+    """Leads from a pod's events to its claims' traces, after both are gone."""
+    return {"claims": {claim.meta.name: claim.meta.uid for claim in claims}}

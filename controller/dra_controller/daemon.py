@@ -1,5 +1,6 @@
 """Stands by until it holds the lease, then allocates. It keeps nothing from one term to the next."""
 
+import json
 import logging
 import queue
 import socket
@@ -25,6 +26,8 @@ from dra_api.objects.volumes import Volume, VolumeClaim
 from dra_api.probes import serving_probes
 from dra_api.share import Placement
 from dra_controller import metrics
+from dra_controller.core import holdings
+from dra_controller.core.cluster import Cluster
 from dra_controller.effects import ApiEffects
 from dra_controller.engine import Engine
 from dra_controller.leader import Election
@@ -42,6 +45,9 @@ class Controller:
         self._election = Election(api, namespace, f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}")
         self._recorder = Recorder(api, "aliquot-controller")
         self._last_turn = time.monotonic()
+        self._cluster: Cluster | None = None  # while it leads, and knows all
+        self._holdings = (b"", float("-inf"))
+        self._exporting = threading.Lock()
 
     def run(self, port: int, stop: threading.Event) -> None:
         electing = threading.Thread(target=self._election.run, args=(stop,), name="election", daemon=True)
@@ -50,7 +56,8 @@ class Controller:
         def alive() -> bool:
             return electing.is_alive() and time.monotonic() - self._last_turn < STUCK_SECONDS
 
-        with serving_probes(port, alive, lambda: self._election.answered, metrics.REGISTRY):
+        pages = {holdings.ROUTE: self._export_holdings}
+        with serving_probes(port, alive, lambda: self._election.answered, metrics.REGISTRY, pages):
             while not stop.wait(CHECK_SECONDS):
                 self._last_turn = time.monotonic()
                 if (term := self._election.term()) is not None:
@@ -58,6 +65,16 @@ class Controller:
             electing.join(5)
             self._election.resign()
             self._recorder.close()
+
+    def _export_holdings(self) -> bytes:
+        """However often it is asked, it takes at most a fifth of the allocator's time."""
+        with self._exporting:
+            if (cluster := self._cluster) is None:
+                return b"{}"
+            if (began := time.monotonic()) >= self._holdings[1]:
+                body = json.dumps(holdings.export_holdings(cluster), separators=(",", ":")).encode()
+                self._holdings = (body, began + 5 * (time.monotonic() - began))
+            return self._holdings[0]
 
     def _is_leading(self, term: int, stop: threading.Event) -> bool:
         return self._election.term() == term and not stop.is_set()
@@ -82,6 +99,7 @@ class Controller:
                     self._last_turn = time.monotonic()
             log.info("leading")
             stack.enter_context(metrics.leading(engine.agenda))
+            stack.callback(setattr, self, "_cluster", None)
             wait = 0.0
             while leading():
                 self._last_turn = time.monotonic()
@@ -89,6 +107,7 @@ class Controller:
                     inbox.get(timeout=wait)()
                     for _ in range(inbox.qsize()):
                         inbox.get()()
+                self._cluster = engine.cluster
                 wait = max(0.0, min(CHECK_SECONDS, engine.step() - time.monotonic()))
         log.info("no longer leading")
 

@@ -1,17 +1,16 @@
 """What the allocator does to the cluster: writes on a pool of threads, with their events and spans."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
-
-from opentelemetry.trace import StatusCode
 
 from dra_api.kube.client import Kind
 from dra_api.kube.events import Recorder
 from dra_api.objects.claims import Claim
 from dra_api.objects.meta import Json, Meta
-from dra_api.tracing import claim_span
+from dra_api.tracing import in_trace, record_span
 from dra_controller import metrics
 from dra_controller.writes import Outcome, Writer
 
@@ -28,7 +27,14 @@ class Effects(Protocol):
     def evict(self, pod: Meta) -> None: ...
     def report_usage(self, quota: Meta, used: Mapping[str, int]) -> None: ...
     def record(
-        self, kind: Kind, about: Meta, reason: str, message: str, *, warning: bool = False
+        self,
+        kind: Kind,
+        about: Meta,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = False,
+        facts: Json | None = None,
     ) -> None: ...
 
 
@@ -61,8 +67,17 @@ class ApiEffects:
     def report_usage(self, quota: Meta, used: Mapping[str, int]) -> None:
         self._pool.submit(self._writer.report_usage, quota, used)
 
-    def record(self, kind: Kind, about: Meta, reason: str, message: str, *, warning: bool = False) -> None:
-        self._recorder.record(kind, about, reason, message, warning=warning)
+    def record(
+        self,
+        kind: Kind,
+        about: Meta,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = False,
+        facts: Json | None = None,
+    ) -> None:
+        self._recorder.record(kind, about, reason, message, warning=warning, facts=facts)
 
     def _write(
         self,
@@ -72,17 +87,16 @@ class ApiEffects:
         write: Callable[[], Outcome],
         then: Callable[[Outcome], None],
     ) -> None:
-        meta = claim.meta
+        meta, began = claim.meta, time.time_ns()
         try:
-            with claim_span(name, meta.uid, meta.namespace, meta.name) as span:
-                span.set_attributes(facts)
+            with in_trace(meta.uid):
                 with metrics.WRITE_SECONDS.time():
                     outcome = write()
                 metrics.WRITES.labels(name, "done" if outcome.done else "failed").inc()
                 if outcome.done:
                     log.info("%sd claim %s %s", name, meta, " ".join(facts.values()))
-                else:
-                    span.set_status(StatusCode.ERROR, outcome.error or "the claim had changed")
+                error = "" if outcome.done else outcome.error or "the claim had changed"
+                record_span(name, meta, began, facts=facts, error=error)
         except Exception:  # with no outcome, what it may have taken stays counted
             log.exception("can't %s claim %s", name, meta)
         else:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from dra_api.kube.client import PODS
 from dra_api.objects.claims import Claim, DeviceClass
 from dra_api.objects.meta import Meta
 from dra_api.objects.nodes import Node
@@ -16,6 +17,7 @@ from dra_api.objects.volumes import Volume, VolumeClaim
 from dra_api.share import Placement
 from dra_controller.allocator import Allocator
 from dra_controller.core.cluster import Cluster
+from dra_controller.core.demand import concerns_us
 from dra_controller.effects import WRITERS, Effects
 
 log = logging.getLogger(__name__)
@@ -67,6 +69,13 @@ class Engine:
         held, holds = before and before.allocation, claim and claim.allocation
         if before and claim and held and not holds and held.by_controller and not before.reserved_for:
             self._allocator.allocation_withdrawn(meta, held.node)
+        elif before and held and held.node and not holds:
+            self._allocator.journal.released(meta)
+            for pod in before.reserved_for:
+                message = f"claim {meta} has given its place on {held.node} back."
+                self._effects.record(PODS, pod, "GpuFreed", message)
+        if claim is None and concerns_us(known, self.cluster.classes):
+            self._allocator.journal.deleted(meta)
         self._allocator.flights.check(meta)
         self._changed_claims[uid] = meta
 
@@ -74,6 +83,8 @@ class Engine:
         before = self.cluster.pods.get(uid)
         self.cluster.set_pod(uid, pod)
         if (known := pod or before) and known.claims:
+            if pod and pod.node:
+                self._allocator.journal.bound(pod)
             self._allocator.look_at(uid)
             self._changed_claims |= {claim.meta.uid: claim.meta for claim in self.cluster.claims_of(known)}
 

@@ -58,6 +58,12 @@ static int lock_free_slot(const struct share *share) {
     return anchor == MAP_FAILED ? -1 : index;
 }
 
+static uint64_t epoch_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
 static CUresult join(struct gpu *gpu) {
     LOCKED(SLOTS_LOCK);
     for (struct share *share = gpu->shares; share; share = share->next) {
@@ -75,6 +81,8 @@ static CUresult join(struct gpu *gpu) {
         prctl(PR_GET_NAME, slot->command);
         uint32_t seen = LOAD(share->ledger->header.slots_used);
         while (seen <= (uint32_t)index && !SWAP_IF(share->ledger->header.slots_used, seen, index + 1)) continue;
+        uint64_t never = 0;
+        SWAP_IF(share->ledger->header.attached_ns, never, epoch_ns());
         struct flock name_tag = lock_on(index, 1);
         if (check_descriptor(share)) fcntl(share->file, F_SETLK, &name_tag);
         share->slot = slot;
@@ -207,15 +215,36 @@ void impose(struct gpu *gpu, uint64_t bytes, enum kind kind) { add_bytes(gpu, by
 void give_back(struct gpu *gpu, uint64_t bytes, enum kind kind) { classify(gpu, -bytes, kind), take_bytes_off(gpu, bytes); }
 void drop_correction(struct gpu *gpu) { STORE(home(gpu)->correction_mib, 0); }
 
+/* A process has a slot in each of its container's shares, under one PID. */
+static uint64_t process_use(struct gpu *gpu, struct slot *first) {
+    uint64_t used = charged_to(first);
+    for (struct share *share = gpu->shares->next; share; share = share->next)
+        for (uint32_t i = 0, count = slots_used(share); i < count; i++)
+            if (LOAD(share->ledger->slots[i].pid) == LOAD(first->pid)) used += charged_to(&share->ledger->slots[i]);
+    return used;
+}
+
+static void note_holders(struct gpu *gpu) {
+    struct holder largest[HOLDER_COUNT + 1] = {0};
+    for (uint32_t i = 0, count = slots_used(gpu->shares); i < count; i++) {
+        struct slot *slot = &gpu->shares->ledger->slots[i];
+        struct holder holder = {.pid = LOAD(slot->pid), .mib = round_up(process_use(gpu, slot), MIB) / MIB};
+        memcpy(holder.command, slot->command, sizeof holder.command);
+        int place = HOLDER_COUNT;
+        for (; place && largest[place - 1].mib < holder.mib; place--) largest[place] = largest[place - 1];
+        largest[place] = holder;
+    }
+    memcpy(gpu->shares->ledger->header.holders, largest, HOLDER_COUNT * sizeof *largest);
+}
+
 CUresult refuse(struct gpu *gpu, uint64_t bytes, enum refusal_cause cause) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    struct refusal refusal = {.time_ns = now.tv_sec * 1000000000ull + now.tv_nsec, .size = bytes, .used = gpu_use(gpu),
-                              .pid = getpid(), .cause = cause};
+    struct refusal refusal = {.time_ns = epoch_ns(), .size = bytes, .used = memory_in_use(gpu), .pid = getpid(),
+                              .cause = cause, .limit = gpu->limit};
     memcpy(refusal.command, home(gpu)->command, sizeof refusal.command);
     struct ledger_header *header = &gpu->shares->ledger->header;
     {
         LOCKED(SLOTS_LOCK);
+        note_holders(gpu);
         header->refusals[(ADD(header->refusal_total, 1) - 1) % REFUSAL_COUNT] = refusal;
     }
     say("out of GPU memory: asked for %lluMi with %lluMi of %lluMi in use in %s. %s", round_up(bytes, MIB) / MIB,

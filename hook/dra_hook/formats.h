@@ -11,6 +11,7 @@
 #define LEDGER_MAGIC 0x47514c41 /* "ALQG" */
 #define SLOT_COUNT 1024
 #define REFUSAL_COUNT 16
+#define HOLDER_COUNT 4
 #define GENERATION_SHIFT 48
 #define CALLS_SHIFT 16
 #define FULL_RATE 1000000
@@ -51,7 +52,13 @@ struct refusal {
     uint64_t size, used;
     uint32_t pid, cause;
     char command[16];
-    uint8_t spare[16];
+    uint64_t limit; /* of all of the container's shares of the GPU */
+    uint8_t spare[8];
+};
+
+struct holder {
+    uint32_t pid, mib;
+    char command[16];
 };
 
 enum pace_method { PACED_BY_NOTHING = 0, PACED_BY_PROCESS = 1, PACED_BY_DEVICE = 2 };
@@ -70,12 +77,13 @@ struct ledger_header {
     uint32_t limits_checksum; /* ties the ledger to its limits file */
     uint32_t slots_used;      /* no slot from here up has had an owner */
     uint64_t peak, refusal_total;
-    uint8_t spare[32];
+    uint64_t attached_ns; /* since the epoch: when the first process joined */
+    uint8_t spare[24];
     struct pace pace;
     uint64_t clock_ns;    /* CLOCK_MONOTONIC: launches are paid for up to this time */
     uint64_t interval_ns; /* the time between launches with which the clock was last moved */
     uint64_t launches, throttled_ns;
-    uint8_t more_spare[96];
+    struct holder holders[HOLDER_COUNT];    /* the largest at the latest refusal, which may have been their end */
     struct refusal refusals[REFUSAL_COUNT]; /* the latest, by refusal_total modulo the count */
 };
 

@@ -48,6 +48,7 @@ class Counters(NamedTuple):
     peak_bytes: int
     refusals: int
     method: int
+    attached_ns: int = 0
 
 
 class Process(NamedTuple):
@@ -78,6 +79,13 @@ class Refusal:
     pid: int  # as the process knew itself
     command: str
     by_card: bool
+    limit: int = 0  # 0 from a hook that doesn't record it
+
+
+class Holder(NamedTuple):
+    pid: int  # as the process knew itself
+    command: str
+    mib: int
 
 
 class Ledger:
@@ -100,19 +108,33 @@ class Ledger:
         slots_used = min(raw.slots_used, _SLOT_COUNT)
         pace = raw.pace
         return Counters(
-            raw.launches, raw.throttled_ns, slots_used, pace.cost_ns, raw.peak, raw.refusal_total, pace.method
+            raw.launches,
+            raw.throttled_ns,
+            slots_used,
+            pace.cost_ns,
+            raw.peak,
+            raw.refusal_total,
+            pace.method,
+            raw.attached_ns,
         )
 
     def refusals(self) -> list[Refusal]:
         """The latest few, oldest first."""
         header = decode("ledger_header", os.pread(self._file, _HEADER_SIZE, 0))
         found = (
-            Refusal(one.time_ns, one.size, one.used, one.pid, text(one.command), one.cause == by_card)
+            Refusal(
+                one.time_ns, one.size, one.used, one.pid, text(one.command), one.cause == by_card, one.limit
+            )
             for by_card in [constants.REFUSED_BY_CARD]
             for one in header.refusals
             if one.time_ns
         )
         return sorted(found, key=lambda refusal: refusal.time_ns)
+
+    def holders(self) -> list[Holder]:
+        """The largest few at the latest refusal."""
+        header = decode("ledger_header", os.pread(self._file, _HEADER_SIZE, 0))
+        return [Holder(one.pid, text(one.command), one.mib) for one in header.holders if one.mib]
 
     def processes(self) -> list[Process]:
         """The living ones."""

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from dra_api.errors import AliquotError
 from dra_api.files import write_atomically
 from dra_api.grant import Share
+from dra_api.objects.meta import Meta
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,10 @@ class PreparedClaim(_Stored):
     name: str
     shares: tuple[Share, ...]
     admin_requests: tuple[str, ...] = ()  # their shares take nothing from the GPU
+
+    @property
+    def meta(self) -> Meta:
+        return Meta(self.uid, self.namespace, self.name)
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

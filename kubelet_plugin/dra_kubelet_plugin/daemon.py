@@ -19,9 +19,10 @@ from dra_kubelet_plugin.hardware.health import Health
 from dra_kubelet_plugin.hardware.inventory import Inventory
 from dra_kubelet_plugin.monitor.audit import Audit
 from dra_kubelet_plugin.monitor.findings import CardFinding
+from dra_kubelet_plugin.monitor.history import History
 from dra_kubelet_plugin.monitor.metrics import GpuFacts, NodeMetrics, Snapshot
 from dra_kubelet_plugin.monitor.tenants import Tenants
-from dra_kubelet_plugin.offer.devices import slice_specs
+from dra_kubelet_plugin.offer.devices import describe_withheld, slice_specs
 from dra_kubelet_plugin.offer.publisher import Publisher
 from dra_kubelet_plugin.offer.selection import parse_rules, rivals, select
 from dra_kubelet_plugin.offer.surroundings import Surroundings
@@ -31,6 +32,7 @@ from dra_kubelet_plugin.settings import Settings
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 5
+HASTE_SECONDS = 1  # between audits, when an ended claim awaits its summary
 STUCK_SECONDS = 300
 
 
@@ -48,6 +50,7 @@ class Plugin:
         self._tenants = Tenants(api, self._recorder, settings.node)
         self._health, self._health_service = Health(self._wake.set), HealthService(settings.node)
         self._audit, self._metrics = Audit(settings, self._tenants), NodeMetrics(settings.node)
+        self._history = History(settings, self._tenants, self._wake.set)
         self._must_rebuild = bool(self._preparer.unrecorded())
         self._offered: set[str] = set()
         self._physical: dict[str, str] = {}  # each device's card, kept after it is lost
@@ -64,7 +67,7 @@ class Plugin:
         governing.start()
         threading.Thread(target=self._wake_at, args=(stop,), daemon=True).start()
         registration = Registration(settings.service_socket)
-        service = DraService(self._api, self._preparer, self._tenants, settings.node)
+        service = DraService(self._api, self._preparer, self._history, settings.node)
 
         def alive() -> bool:
             return governing.is_alive() and time.monotonic() - self._last_turn < STUCK_SECONDS
@@ -74,7 +77,7 @@ class Plugin:
                 self._surroundings.wait_until_known(1)
                 while not stop.is_set() and Halt.stage_now(self._surroundings.halt) != "clean":
                     self._turn()
-                    self._wake.wait(LOOK_SECONDS)
+                    self._wake.wait(HASTE_SECONDS if self._history.has_ended else LOOK_SECONDS)
                     self._wake.clear()
             self._publisher.stop()
             if not stop.is_set():
@@ -153,18 +156,23 @@ class Plugin:
         settings, cards, node = self._settings, self._inventory.hardware.cards, self._surroundings.node
         if node is None or not self._surroundings.wait_until_known(0):
             return
-        withheld, faults = self._withheld(node), self._checkpoint.node.faults
-        offered = {
-            name: card
-            for name, card in cards.items()
-            if name not in withheld and card.physical_uuid not in faults
+        faults = self._checkpoint.node.faults
+        withheld = self._withheld(node) | {
+            name: ("health", f"unhealthy: {faults[uuid].reason}")
+            for name, uuid in self._physical.items()
+            if uuid in faults
         }
+        offered = {name: card for name, card in cards.items() if name not in withheld}
+        if withheld:
+            message, facts = describe_withheld(withheld, cards, settings.allocator)
+            self._tenants.tell_node("GpuWithheld", message, warning=False, facts=facts)
         paused = Halt.stage_now(self._surroundings.halt) is not None
         closed = set(offered) if paused else recovery.draining_devices(self._api, settings, self._checkpoint)
         self._offered = set(offered)
         self._publisher.publish(slice_specs(settings.node, offered, settings.allocator, closed))
 
-    def _withheld(self, node: Node) -> set[str]:
+    def _withheld(self, node: Node) -> dict[str, tuple[str, str]]:
+        """The cause and its wording, by device name."""
         cards = self._inventory.hardware.cards
         withheld, unmatched = select(cards, node, self._rules)
         if unmatched and cards:
@@ -182,14 +190,18 @@ class Plugin:
                 "with the GPU Operator, "
                 "label it nvidia.com/gpu.deploy.device-plugin=false.",
             )
-        return {*withheld, *others}
+        offered_twice = {name: ("rival", f"offered by {rival}") for name, rival in others.items()}
+        return {name: ("exclusion", reason) for name, reason in withheld.items()} | offered_twice
 
     def _monitor(self) -> None:
-        if time.monotonic() < self._audited + LOOK_SECONDS - 1:
+        if time.monotonic() < self._audited + (
+            HASTE_SECONDS if self._history.has_ended else LOOK_SECONDS - 1
+        ):
             return
         self._audited = time.monotonic()
         cards, claims = self._inventory.hardware.cards, list(self._checkpoint.claims.values())
         self._audit.run(cards, claims, self._offered)
+        self._history.follow(claims, self._audit.findings)
         self._tenants.forget_all_but({claim.uid for claim in claims})
         record, findings = self._checkpoint.node, self._audit.findings
         gpus = {

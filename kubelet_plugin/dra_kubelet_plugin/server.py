@@ -23,10 +23,11 @@ from dra_api.kubelet import (
 )
 from dra_api.names import DRIVER
 from dra_api.objects.claims import Claim
-from dra_api.tracing import claim_span
+from dra_api.objects.meta import Meta
+from dra_api.tracing import claim_span, in_trace
 from dra_kubelet_plugin.claims import cdi
 from dra_kubelet_plugin.claims.preparer import Preparer
-from dra_kubelet_plugin.monitor.tenants import Tenants
+from dra_kubelet_plugin.monitor.history import History
 from dra_kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ HEALTH_SECONDS = 10  # after 30 s with no report, the kubelet calls a device's h
 
 
 class DraService(dra_pb2_grpc.DRAPluginServicer):
-    def __init__(self, api: Api, preparer: Preparer, tenants: Tenants, node: str) -> None:
-        self._api, self._preparer, self._tenants, self._node = api, preparer, tenants, node
+    def __init__(self, api: Api, preparer: Preparer, history: History, node: str) -> None:
+        self._api, self._preparer, self._history, self._node = api, preparer, history, node
 
     def NodePrepareResources(
         self, request: dra_pb2.NodePrepareResourcesRequest, context: Any
@@ -54,18 +55,19 @@ class DraService(dra_pb2_grpc.DRAPluginServicer):
         response = dra_pb2.NodeUnprepareResourcesResponse()
         for claim in request.claims:
             with self._one_claim("unprepare", claim, response.claims[claim.uid]):
-                self._preparer.unprepare(claim.uid)
+                with self._history.ending(self._preparer.prepared(claim.uid)):
+                    self._preparer.unprepare(claim.uid)
                 log.info("unprepared claim %s/%s", claim.namespace, claim.name)
         return response
 
     def _prepare(self, named: dra_pb2.Claim) -> list[dra_pb2.Device]:
-        claim = self._fetch(named)
+        began, claim = time.monotonic(), self._fetch(named)
         if claim.meta.uid != named.uid:
             raise AliquotError(
                 "it was deleted, and another has its name. Delete the pod and create it again."
             )
         prepared = self._preparer.prepare(claim)
-        self._tenants.remember(claim)
+        self._history.prepared(claim, prepared, time.monotonic() - began)
         log.info("prepared claim %s: %s", prepared, ", ".join(map(str, prepared.shares)))
         return [
             dra_pb2.Device(
@@ -96,13 +98,14 @@ class DraService(dra_pb2_grpc.DRAPluginServicer):
         result: dra_pb2.NodePrepareResourceResponse | dra_pb2.NodeUnprepareResourceResponse,
     ) -> Iterator[None]:
         """A failure becomes that claim's result, and spares the rest of the batch."""
-        try:
-            with claim_span(action, claim.uid, claim.namespace, claim.name) as span:
-                span.set_attribute("k8s.node.name", self._node)
-                yield
-        except Exception as error:
-            result.error = f"can't {action} claim {claim.namespace}/{claim.name}: {error}"
-            log.error("%s", result.error, exc_info=not isinstance(error, AliquotError | OSError))
+        meta = Meta(claim.uid, claim.namespace, claim.name)
+        with in_trace(claim.uid):
+            try:
+                with claim_span(action, meta, {"k8s.node.name": self._node}):
+                    yield
+            except Exception as error:
+                result.error = f"can't {action} claim {meta}: {error}"
+                log.error("%s", result.error, exc_info=not isinstance(error, AliquotError | OSError))
 
 
 class Registration(registration_pb2_grpc.RegistrationServicer):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from itertools import count
 
 from dra_api.objects.claims import Claim, DeviceClass
+from dra_api.objects.meta import timestamp
 from dra_api.objects.nodes import Node
 from dra_api.objects.pods import Pod
 from dra_api.objects.quotas import Quota
@@ -60,7 +61,7 @@ class World:
         for raw in map(copy.deepcopy, items):
             number, meta = next(self._numbers), raw["metadata"]
             meta.setdefault("uid", f"uid-{number}")
-            meta.setdefault("creationTimestamp", f"{number:09}")
+            meta.setdefault("creationTimestamp", timestamp(1_700_000_000 + number))
             meta.update(resourceVersion=str(number), namespace="ml")
             self.stored[raw["kind"], meta["name"]] = raw
             self._tell(raw, raw)
@@ -131,7 +132,7 @@ class World:
     def report_usage(self, quota, used):
         self.usage = dict(used)
 
-    def record(self, kind, about, reason, message, warning=False):
+    def record(self, kind, about, reason, message, warning=False, facts=None):
         self.events[kind.kind, about.name].append(f"{reason}: {message}")
 
     def _tell(self, raw, current):

@@ -25,6 +25,7 @@ from dra_kubelet_plugin.checkpoint import Checkpoint
 from dra_kubelet_plugin.claims import preparer
 from dra_kubelet_plugin.hardware.driver import find_driver
 from dra_kubelet_plugin.hardware.inventory import Hardware
+from dra_kubelet_plugin.monitor.history import History
 from dra_kubelet_plugin.monitor.tenants import Tenants
 from dra_kubelet_plugin.offer.devices import assign_names
 from dra_kubelet_plugin.server import DraService
@@ -185,7 +186,7 @@ def test_each_claim_of_a_batch_gets_its_own_result(node):
     service = DraService(
         SimpleNamespace(get=lambda path, timeout: stored[Path(path).name]),
         node.preparer,
-        Tenants(None, None, "node-0"),
+        History(node.settings, Tenants(None, None, "node-0"), lambda: None),
         "node-0",
     )
     named = [
@@ -210,7 +211,9 @@ def test_a_prepare_outwaits_a_restart_of_the_api_server(node):
     api = Mock(
         **{"get.side_effect": [ApiError(0, "away"), ApiError(403, "starting"), allocated(memory="1Gi")]}
     )
-    service = DraService(api, node.preparer, Tenants(None, None, "node-0"), "node-0")
+    service = DraService(
+        api, node.preparer, History(node.settings, Tenants(None, None, "node-0"), lambda: None), "node-0"
+    )
     request = dra_pb2.NodePrepareResourcesRequest(claims=[dra_pb2.Claim(name="job", uid="uid-job")])
     assert len(service.NodePrepareResources(request, None).claims["uid-job"].devices) == 1
 

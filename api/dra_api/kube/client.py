@@ -34,9 +34,13 @@ class Kind(NamedTuple):
 
 
 CLAIMS = Kind("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
+TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
 CLASSES = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
 SLICES = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
 LEASES = Kind("coordination.k8s.io/v1", "Lease", "leases")
+DAEMON_SETS = Kind("apps/v1", "DaemonSet", "daemonsets")
+DEPLOYMENTS = Kind("apps/v1", "Deployment", "deployments")
+NAMESPACES = Kind("v1", "Namespace", "namespaces")
 EVENTS = Kind("v1", "Event", "events")
 NODES = Kind("v1", "Node", "nodes")
 PODS = Kind("v1", "Pod", "pods")
@@ -81,6 +85,13 @@ class Api:
 
     def get(self, path: str, query: Mapping[str, str] | None = None, timeout: float = READ_SECONDS) -> Json:
         return self._json("GET", path, query=query, timeout=timeout)
+
+    def text(self, path: str, timeout: float = READ_SECONDS) -> str:
+        """Of a pod's log, or of a page behind the API server's proxy."""
+        with self.translating_errors():
+            return bytes(self._send("GET", path, None, None, timeout, accept="*/*").data).decode(
+                errors="replace"
+            )
 
     def list(self, path: str, query: Mapping[str, str] | None = None) -> Iterator[Json]:
         """Yields the pages of one consistent list."""
@@ -140,7 +151,8 @@ class Api:
         try:
             yield
         except (urllib3.exceptions.HTTPError, ApiException, OSError, json.JSONDecodeError) as error:
-            raise ApiError(0, f"no answer from the API server at {self._host}: {error}") from error
+            cause = " ".join(re.sub(r"^\w*Connection\(.*?\): |<.*?>[:,]? ?", "", str(error)).split())
+            raise ApiError(0, f"no answer from the API server at {self._host}: {cause}") from error
 
     def _json(
         self,
@@ -180,9 +192,20 @@ class Api:
         response = self._client.rest_client.pool_manager.urlopen(
             method, url, body=body, headers=headers, timeout=limits, preload_content=False
         )
+        if response.status == 401:
+            raise ApiError(401, f"the API server at {self._host} refuses the credentials. Log in again.")
         if response.status >= 300:
             raise ApiError(response.status, _status_message(response.status, response.data))
         return response
+
+
+def default_namespace(kubeconfig: str | None, context: str | None) -> str:
+    """The context's, as kubectl has it."""
+    with suppress(config.ConfigException, OSError):  # in a pod, there is no kubeconfig
+        contexts, current = config.list_kube_config_contexts(kubeconfig)  # type: ignore[no-untyped-call]
+        chosen = next((one for one in contexts if one["name"] == context), current)
+        return str(chosen["context"].get("namespace") or "default")
+    return "default"
 
 
 class Stream:

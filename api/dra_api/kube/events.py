@@ -1,12 +1,15 @@
-"""Writes events in the background. An object has one event for each reason, updated in place."""
+"""Writes events in the background. An object has one event for each reason and topic, updated in place."""
 
 import hashlib
+import json
 import logging
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 
 from dra_api.kube.client import EVENTS, Api, ApiError, Kind
-from dra_api.objects.meta import Meta, timestamp
+from dra_api.objects.events import FACTS, FACTS_VERSION, FIRST_TIME, LAST_TIME
+from dra_api.objects.meta import Json, Meta, timestamp
 
 log = logging.getLogger(__name__)
 
@@ -22,24 +25,40 @@ class _Event:
     reason: str
     message: str
     warning: bool
-    time: str
+    topic: str
+    facts: Json
+    first: float
+    last: float
 
 
 class Recorder:
     def __init__(self, api: Api, component: str) -> None:
         self._api, self._component = api, component
-        self._waiting: dict[tuple[str, str], _Event] = {}
+        self._waiting: dict[tuple[str, str, str], _Event] = {}
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="events", daemon=True)
         self._thread.start()
 
-    def record(self, kind: Kind, about: Meta, reason: str, message: str, *, warning: bool = False) -> None:
+    def record(
+        self,
+        kind: Kind,
+        about: Meta,
+        reason: str,
+        message: str,
+        *,
+        warning: bool = False,
+        topic: str = "",
+        facts: Json | None = None,
+        when: float | None = None,
+    ) -> None:
         if len(message) > MAX_MESSAGE:
             message = message[: MAX_MESSAGE - 1] + "…"
+        key, when = (about.uid, reason, topic), when or time.time()
+        event = _Event(kind, about, reason, message, warning, topic, facts or {}, when, when)
         with self._changed:
             if len(self._waiting) < MAX_WAITING:
-                self._waiting[about.uid, reason] = _Event(kind, about, reason, message, warning, timestamp())
+                self._waiting[key] = replace(event, first=self._waiting.get(key, event).first)
                 self._changed.notify()
 
     def close(self, seconds: float = 2) -> None:
@@ -67,17 +86,24 @@ class Recorder:
 
     def _write(self, event: _Event) -> None:
         about, namespace = event.about, event.about.namespace or "default"
-        digest = hashlib.sha256(f"{about.uid}/{event.reason}".encode()).hexdigest()[:16]
+        digest = hashlib.sha256(f"{about.uid}/{event.reason}{event.topic}".encode()).hexdigest()[:16]
         name = f"{about.name[:200].rstrip('.-')}.{digest}"
-        latest = {"message": event.message, "lastTimestamp": event.time}
+        latest = {"message": event.message, "lastTimestamp": timestamp(event.last)}
+        notes = {
+            LAST_TIME: timestamp(event.last, micro=True),
+            FACTS: json.dumps({"version": FACTS_VERSION, **event.facts}, separators=(",", ":")),
+        }
         involved = {"apiVersion": event.kind.api_version, "kind": event.kind.kind, "uid": about.uid}
         body = {
-            "metadata": {"name": name},
+            "metadata": {
+                "name": name,
+                "annotations": {FIRST_TIME: timestamp(event.first, micro=True), **notes},
+            },
             "involvedObject": {**involved, "namespace": about.namespace, "name": about.name},
             "reason": event.reason,
             "type": "Warning" if event.warning else "Normal",
             "source": {"component": self._component},
-            "firstTimestamp": event.time,
+            "firstTimestamp": timestamp(event.first),
             "count": 1,
             **latest,
         }
@@ -86,4 +112,4 @@ class Recorder:
         except ApiError as error:
             if error.status != 409:
                 raise
-            self._api.patch(EVENTS.path(namespace, name), latest)
+            self._api.patch(EVENTS.path(namespace, name), {"metadata": {"annotations": notes}, **latest})

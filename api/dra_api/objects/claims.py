@@ -142,7 +142,7 @@ def _option(raw: Json, path: str, name: str) -> Option:
         count=None if mode == "All" else raw.get("count", 1),
         selectors=_selectors(raw, path),
         tolerations=parse_tolerations(raw.get("tolerations")),
-        capacity=tuple(raw.get("capacity", {}).get("requests", {}).items()),
+        capacity=tuple((key, str(one)) for key, one in raw.get("capacity", {}).get("requests", {}).items()),
         admin=raw.get("adminAccess", False),
         unknown_fields=tuple(sorted(unknown)),
     )

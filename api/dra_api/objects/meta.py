@@ -46,5 +46,14 @@ def quantity(text: str | int) -> Fraction:
     return Fraction(parse_quantity(text))  # type: ignore[no-untyped-call]
 
 
-def timestamp(*, micro: bool = False) -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ" if micro else "%Y-%m-%dT%H:%M:%SZ")
+def seconds_of(time: str) -> float:
+    """Since the epoch. 0 for what is no RFC 3339 time."""
+    try:
+        return datetime.fromisoformat(time).timestamp()
+    except ValueError:
+        return 0.0
+
+
+def timestamp(seconds: float | None = None, *, micro: bool = False) -> str:
+    time = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
+    return time.strftime("%Y-%m-%dT%H:%M:%S.%fZ" if micro else "%Y-%m-%dT%H:%M:%SZ")

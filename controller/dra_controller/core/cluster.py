@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dra_api.halt import Halt
-from dra_api.names import DRIVER, QUOTA_CORES, QUOTA_MEMORY
+from dra_api.names import DRIVER, QUOTA_CORES, QUOTA_MEMORY, Allocator
 from dra_api.objects.allocation import Allocation
 from dra_api.objects.claims import Claim, DeviceClass
 from dra_api.objects.meta import Meta
@@ -21,8 +21,8 @@ Key = tuple[str, str]  # namespace and name
 
 
 class Cluster:
-    def __init__(self) -> None:
-        self.fleet = Fleet()
+    def __init__(self, allocator: Allocator = "controller") -> None:
+        self.fleet = Fleet(allocator)
         self.selectors = Selectors()
         self.claims: dict[str, Claim] = {}
         self.pods: dict[str, Pod] = {}  # those with claims

@@ -27,6 +27,7 @@ class Ask:
     selectors: tuple[Selector, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     admin: bool = False
+    own_share: GpuShare | None = field(default=None, compare=False)  # without its class's defaults
     _needs: dict[int, Need] = field(default_factory=dict, compare=False, repr=False, init=False)
 
     def need(self, capacity_mib: int) -> Need:
@@ -95,9 +96,17 @@ class _Reader:
         self.problems += [
             f"{option.path}.{name}: this release can't honour it. Remove it" for name in option.unknown_fields
         ]
-        share = self._with_capacity(own, option).over(defaults)
+        own = self._with_capacity(own, option)
+        share = own.over(defaults)
         return Ask(
-            option.name, option.class_name, option.count, share, selectors, option.tolerations, option.admin
+            option.name,
+            option.class_name,
+            option.count,
+            share,
+            selectors,
+            option.tolerations,
+            option.admin,
+            own,
         )
 
     def _of_class(self, option: Option) -> tuple[GpuShare, tuple[Selector, ...]]:

@@ -1,7 +1,7 @@
 """Every node's GPUs and what is left of them, in an index that finds the tightest fit without a scan."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from sortedcontainers import SortedList
 
 from dra_api.fit import Room
 from dra_api.grant import Share
+from dra_api.names import Allocator
 from dra_api.objects.allocation import Result
 from dra_api.objects.nodes import Node
 from dra_api.objects.pods import Resources
@@ -45,7 +46,8 @@ class Host:
 class Fleet:
     """A setter takes None for an object that is gone. `helped` gathers the nodes where more may now fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocator: Allocator = "controller") -> None:
+        self.allocator = allocator
         self.hosts: dict[str, Host] = {}
         self.index: dict[int, SortedList[Entry]] = {}  # by a GPU's whole memory
         self.helped: set[str] = set()
@@ -81,19 +83,36 @@ class Fleet:
         self.helped.add(name)
 
     def set_holding(self, claim_uid: str, results: tuple[Result, ...]) -> None:
-        before = self._holdings.get(claim_uid, ())
-        if results == before:
-            return
-        self._holdings[claim_uid] = results
-        if not results:
-            del self._holdings[claim_uid]
-        for name in {result.pool for result in before + results}:
-            host = self._host(name)
-            host.holdings[claim_uid] = [one for one in results if one.pool == name and not one.admin]
-            if not host.holdings[claim_uid]:
-                del host.holdings[claim_uid]
-            self._recount(host, [card.gpu for card in host.cards])
-        self.helped.update(result.pool for result in before)
+        self.set_holdings({claim_uid: results})
+
+    def set_holdings(self, claims: Mapping[str, tuple[Result, ...]]) -> None:
+        """Counts each node again once, however many of its claims change."""
+        changed = set()
+        for uid, results in claims.items():
+            before = self._holdings.get(uid, ())
+            if results == before:
+                continue
+            self._holdings[uid] = results
+            if not results:
+                del self._holdings[uid]
+            for name in {result.pool for result in before + results}:
+                changed.add(name)
+                host = self._host(name)
+                host.holdings[uid] = [one for one in results if one.pool == name and not one.admin]
+                if not host.holdings[uid]:
+                    del host.holdings[uid]
+            self.helped.update(result.pool for result in before)
+        for name in changed:
+            self._recount(self.hosts[name], [card.gpu for card in self.hosts[name].cards])
+
+    def copy_of(self, host: Host, gpus: list[Gpu] | None = None, *, empty: bool = False) -> None:
+        """Takes a node of another fleet in, to try out what would happen there."""
+        own = self._host(host.name)
+        own.node = host.node
+        if not empty:
+            own.used, own.holdings = host.used.copy(), dict(host.holdings)
+            self._holdings |= {uid: tuple(results) for uid, results in host.holdings.items()}
+        self._recount(own, [card.gpu for card in host.cards] if gpus is None else gpus)
 
     def set_pod(self, uid: str, node: str, resources: Resources) -> None:
         """An empty node name means that it takes nothing."""
@@ -125,7 +144,7 @@ class Fleet:
                 gpu = by_name.get(result.device)
                 if (share := result.share(gpu) if gpu else result.granted) and share.uuid in holders:
                     holders[share.uuid].append((uid, share))
-        host.cards = [_card(gpu, tuple(holders[gpu.uuid])) for gpu in gpus]
+        host.cards = [_card(gpu, tuple(holders[gpu.uuid]), self.allocator) for gpu in gpus]
         empty = sum(card.offered and not card.holders for card in host.cards)
         entries = {
             (card.gpu.memory_mib, Entry(card.room.memory_mib, empty, host.name, position))
@@ -144,11 +163,11 @@ class Fleet:
         self._drop_if_unused(host)
 
 
-def _card(gpu: Gpu, holders: tuple[tuple[str, Share], ...]) -> Card:
+def _card(gpu: Gpu, holders: tuple[tuple[str, Share], ...], allocator: Allocator) -> Card:
     room = Room(gpu.memory_mib)
     for _, share in holders:
         room = room.minus(share)
-    return Card(gpu, room, holders, gpu.attribute("allocator") == "controller")
+    return Card(gpu, room, holders, gpu.attribute("allocator") == allocator)
 
 
 def _fit_facts(node: Node) -> object:

@@ -106,6 +106,25 @@ def reject(fleet: Fleet, job: Job, selectors: Selectors) -> Rejection:
     return NotTogether(tuple(sorted({one.attribute for demand in job.demands for one in demand.constraints})))
 
 
+def causes_of(rejection: Rejection) -> list[str]:
+    """In words that scripts can match, the commonest first."""
+    match rejection:
+        case NoNode(objections):
+            return ["node" if objections else "no-gpus"]
+        case NoGpus():
+            return [cause for cause, _ in rejection.causes.most_common() if cause != "fits"] or ["count"]
+        case OverQuota():
+            return ["quota"]
+    return ["constraints"]
+
+
+def is_hopeless(rejection: Rejection) -> bool:
+    """As far as the rejection itself shows."""
+    if isinstance(rejection, OverQuota):
+        return rejection.needed > rejection.allowance.hard
+    return isinstance(rejection, NoGpus) and rejection.never
+
+
 def judge(ask: Ask, card: Card, selectors: Selectors) -> Verdict:
     for selector in ask.selectors:
         answer = selectors.evaluate(selector, card.gpu)

@@ -60,6 +60,9 @@ class Preparer:
                 ) from error
         return prepared
 
+    def prepared(self, uid: str) -> PreparedClaim | None:
+        return self._checkpoint.claims.get(uid)
+
     def unprepare(self, uid: str) -> None:
         """Needs neither NVML nor the API server."""
         with self._lock:

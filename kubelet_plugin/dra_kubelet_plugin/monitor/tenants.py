@@ -6,7 +6,8 @@ import time
 from dra_api.kube.client import CLAIMS, NODES, PODS, Api, ApiError
 from dra_api.kube.events import Recorder
 from dra_api.objects.claims import Claim
-from dra_api.objects.meta import Meta
+from dra_api.objects.meta import Json, Meta
+from dra_api.tracing import in_trace
 from dra_kubelet_plugin.checkpoint import PreparedClaim
 
 log = logging.getLogger(__name__)
@@ -39,20 +40,45 @@ class Tenants:
         if read is None or (fresh and time.monotonic() > read + FRESH_SECONDS):
             try:
                 stored = Claim.parse(self._api.get(CLAIMS.path(claim.namespace, claim.name), timeout=2))
-                pods = stored.reserved_for if stored.meta.uid == claim.uid else pods
+                pods = (stored.meta.uid == claim.uid and stored.reserved_for) or pods
             except ApiError as error:
                 log.warning("can't look up the pods of claim %s: %s", claim, error)
             self._pods[claim.uid] = (pods, time.monotonic())
         return pods
 
-    def tell_node(self, reason: str, message: str, *, warning: bool = True) -> None:
+    def last_known(self, claim: PreparedClaim) -> tuple[Meta, ...]:
+        return self._pods.get(claim.uid, ((), None))[0]
+
+    def tell_node(
+        self, reason: str, message: str, *, warning: bool = True, facts: Json | None = None
+    ) -> None:
         if self._is_news(self._node.uid, reason, message):
-            self._recorder.record(NODES, self._node, reason, message, warning=warning)
+            log.info("%s: %s", reason, message)
+            self._recorder.record(NODES, self._node, reason, message, warning=warning, facts=facts)
 
     def tell_pods(self, claim: PreparedClaim, reason: str, message: str, *, warning: bool = True) -> None:
         if self._is_news(claim.uid, reason, message):
-            for pod in self.pods(claim, fresh=True):
-                self._recorder.record(PODS, pod, reason, message, warning=warning)
+            self.log(claim, reason, message)
+            self.record(self.pods(claim, fresh=True), reason, message, warning)
+
+    def log(self, claim: PreparedClaim, reason: str, message: str) -> None:
+        with in_trace(claim.uid):
+            log.info("%s: %s", reason, message)
+
+    def record(
+        self,
+        pods: tuple[Meta, ...],
+        reason: str,
+        message: str,
+        warning: bool,
+        topic: str = "",
+        facts: Json | None = None,
+        when: float | None = None,
+    ) -> None:
+        for pod in pods:
+            self._recorder.record(
+                PODS, pod, reason, message, warning=warning, topic=topic, facts=facts, when=when
+            )
 
     def evict(self, pod: Meta, message: str) -> None:
         self._recorder.record(PODS, pod, "GpuEvicted", message, warning=True)
@@ -66,5 +92,4 @@ class Tenants:
         if told == message and time.monotonic() < when + REMIND_SECONDS:
             return False
         self._told[uid, reason] = (message, time.monotonic())
-        log.info("%s: %s", reason, message)
         return True

@@ -75,6 +75,20 @@ def slice_specs(
     return [{"driver": DRIVER, "nodeName": node, "pool": pool, "devices": group} for group in groups]
 
 
+def describe_withheld(
+    withheld: Mapping[str, tuple[str, str]], cards: Mapping[str, Card], allocator: Allocator
+) -> tuple[str, Json]:
+    """For an event. Its facts show each GPU as it would be offered, so that `why` can tell if that
+    would help.
+    """
+    entries = [
+        {"name": name, "cause": cause, "reason": reason}
+        | ({"device": device(name, cards[name], allocator)} if name in cards else {})
+        for name, (cause, reason) in sorted(withheld.items())
+    ]
+    return " ".join(f"{one['name']} is {one['reason']}." for one in entries), {"withheld": entries}
+
+
 def _semver(version: str) -> str:
     """580.65.06 becomes 580.65.6, as the API allows no leading zero."""
     return ".".join(str(int(part)) for part in [*version.split("."), "0", "0"][:3])

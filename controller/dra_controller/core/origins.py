@@ -1,0 +1,60 @@
+"""Each field of a request as it will be acted on, and where its value comes from."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from dra_api.names import DRIVER
+from dra_api.objects.claims import Claim, DeviceClass, Option, applies_to
+from dra_api.objects.slices import qualified
+from dra_api.share import InvalidParameters, parse_share
+
+DEFAULT = "default"
+
+
+class Setting(NamedTuple):
+    name: str
+    value: str
+    origin: str
+
+
+def settings_of(
+    claim: Claim, option: Option, classes: Mapping[str, DeviceClass], placement: str
+) -> list[Setting]:
+    """`placement` is the chart's.
+
+    An entry that can't be read is left out; `read_demand` says what is wrong.
+    """
+    defaults = {"memory": "all", "cores": "0", "burst": "false", "priority": "normal", "swap": "false"}
+    found = {name: Setting(name, value, DEFAULT) for name, value in defaults.items()}
+    found["placement"] = Setting("placement", placement, "the chart value placement")
+    of_class = classes[option.class_name].config if option.class_name in classes else ()
+    for config in (*of_class, *claim.config):
+        with suppress(InvalidParameters):
+            if config.driver == DRIVER and applies_to(config.requests, option.name):
+                for name, value in parse_share(config.parameters, config.path):
+                    if value is not None:
+                        text = str(value).lower() if isinstance(value, bool) else str(value)
+                        found[name] = Setting(name, text, config.path)
+    for key, amount in option.capacity:
+        name = qualified(key).removeprefix(f"{DRIVER}/")
+        found[name] = Setting(name, amount, f"{option.path}.capacity.requests")
+    if (
+        found["memory"].value in ("all", "100%")
+        and found["cores"].origin == DEFAULT
+        and found["swap"].value == "false"
+    ):
+        found["cores"] = Setting("cores", "100", f"{DEFAULT} for a whole GPU")
+    return [
+        Setting("class", option.class_name, option.path),
+        Setting(
+            "count", str(option.count or "all that match"), DEFAULT if option.count == 1 else option.path
+        ),
+        *found.values(),
+        *(Setting("selector", one.expression, one.path) for one in option.selectors),
+        *(
+            Setting("distinct" if one.distinct else "match", one.attribute, one.path)
+            for one in claim.constraints
+            if applies_to(one.requests, option.name)
+        ),
+    ]
