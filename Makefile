@@ -32,6 +32,7 @@ bench: install
 bench-cluster: install
 	$(BIN)/python -m benchmarks.binding
 	$(BIN)/python -m benchmarks.node
+	$(BIN)/python -m benchmarks.scale
 
 lint: install
 	$(BIN)/ruff check

@@ -1,7 +1,6 @@
 """Pods bound a second by the controller, beside kube-scheduler's consumable capacity, each in a sandbox."""
 
 import argparse
-import re
 import tempfile
 import threading
 import time
@@ -17,7 +16,6 @@ from dra_api.kube.watch import Watch
 from dra_api.names import Allocator
 from dra_api.objects.claims import Claim
 from dra_driver.console import results
-from dra_driver.programs import run_program
 from dra_driver.sandbox import lifecycle
 from dra_driver.sandbox.state import NODE, Sandbox
 
@@ -76,11 +74,6 @@ def bind(api: Api, sizes: list[int], allocator: Allocator, longest: float) -> Ru
     )
 
 
-def controller_peak_mib(sandbox: Sandbox) -> int:
-    script = "grep -s VmHWM $(grep -lszx controller /proc/[0-9]*/cmdline | sed s/cmdline/status/); :"
-    return max(map(int, re.findall(r"(\d+) kB", run_program(sandbox.on_node("sh", "-c", script))))) // 1024
-
-
 def compare(nodes: int, count: int, target: float) -> None:
     runs, sizes = {}, claims.sizes(count)
     allocators: tuple[Allocator, ...] = ("controller", "scheduler")
@@ -95,22 +88,13 @@ def compare(nodes: int, count: int, target: float) -> None:
     )
 
 
-def measure_memory() -> None:
-    with cluster(1000, "controller") as (sandbox, api):
-        run, peak = bind(api, claims.sizes(10_000), "controller", 600), controller_peak_mib(sandbox)
-    results.print(f"1000 nodes, 10000 claims, controller: {run}")
-    results.print(f"  peak memory {peak} MiB (target 500, {'met' if peak < 500 else 'MISSED'})")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=[*CASES, "memory"])
+    parser.add_argument("--only", choices=CASES)
     only = parser.parse_args().only
     for name, case in CASES.items():
         if only in (None, name):
             compare(*case)
-    if only in (None, "memory"):
-        measure_memory()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,41 @@
 """Results go to standard output and messages to standard error, as kubectl has it."""
 
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
 from rich.console import Console
+from rich.text import Text
 
 # Users' text stays text: no markup, no highlighting, and no wrapping that would break a copied command.
 results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 messages = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """On one line, with nothing in it that a terminal would act on."""
+    if not text.isprintable():
+        text = "".join(
+            one if one.isprintable() else " " if one.isspace() else ascii(one)[1:-1] for one in text
+        )
+    return Text(text, style)
+
+
+def table(rows: Iterable[Sequence[str | Text]], indent: int = 0) -> Text:
+    """Aligned columns, never cut or wrapped, as kubectl prints them."""
+    cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    columns = range(max(map(len, cells), default=0))
+    widths = [max((row[at].cell_len for row in cells if at < len(row) - 1), default=0) for at in columns]
+    lines = []
+    for row in cells:
+        line = Text(" " * indent)
+        for cell, width in zip(row, widths, strict=False):
+            line.append(cell).append(" " * (max(0, width - cell.cell_len) + 2))
+        line.rstrip()
+        lines.append(line)
+    return Text("\n").join(lines)
+
+
+def print_json(value: object) -> None:
+    """Dataclasses in it become objects."""
+    print(json.dumps(value, indent=2, default=asdict), flush=True)

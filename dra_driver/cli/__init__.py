@@ -2,40 +2,29 @@
 
 import signal
 import sys
-from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from dra_api.errors import AliquotError
+from dra_driver.cli import completion, daemons, debugging
+from dra_driver.cli.options import Context, Kubeconfig, respelled
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 sandbox = typer.Typer(
     no_args_is_help=True, help="A real one-node Kubernetes with simulated GPUs. Needs root."
 )
+app.add_typer(debugging.commands)
+app.add_typer(daemons.commands)
 app.add_typer(sandbox, name="sandbox")
 
 CommandLine = Annotated[list[str], Argument(metavar="-- CMD...", show_default=False)]
-Kubeconfig = Annotated[str | None, Option(help="Defaults to the pod's service account, or to $KUBECONFIG.")]
-Context = Annotated[str | None, Option(help="The kubeconfig's context.")]
-Port = Annotated[int, Option(min=0, max=65535, help="Serves /healthz, /readyz and /metrics; 0 for none.")]
-NodeName = Annotated[str, Argument(metavar="NODE", show_default=False)]
+NodeName = Annotated[str, Argument(metavar="NODE", show_default=False, autocompletion=completion.nodes)]
 GpuName = Annotated[
     str, Argument(metavar="GPU", help="A device name, index, UUID or PCI address.", show_default=False)
 ]
 PASS_THROUGH = {"allow_interspersed_args": False}
-
-
-class AllocatorChoice(StrEnum):
-    controller = "controller"
-    scheduler = "scheduler"
-
-
-class PlacementChoice(StrEnum):
-    binpack = "binpack"
-    spread = "spread"
 
 
 def _show_version(asked: bool) -> None:
@@ -135,61 +124,13 @@ def down() -> None:
     remove()
 
 
-@app.command()
-def controller(
-    namespace: Annotated[str, Option("--namespace", "-n", help="Where its Lease is.")] = "aliquot",
-    placement: Annotated[
-        PlacementChoice, Option(help="For claims that name none.")
-    ] = PlacementChoice.binpack,
-    port: Port = 8080,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-) -> None:
-    """Run the daemon that allocates claims."""
-    from dra_api.kube.client import Api
-    from dra_controller.daemon import Controller
-    from dra_driver.telemetry import running_daemon
-
-    with running_daemon("aliquot-controller") as stop:
-        Controller(Api.connect(kubeconfig, context), namespace, placement.value).run(port, stop)
-
-
-@app.command()
-def plugin(
-    node: Annotated[str, Option(help="This node's name in the cluster.")],
-    allocator: AllocatorChoice = AllocatorChoice.controller,
-    host_root: Annotated[Path, Option(help="Where the host's files are mounted.")] = Path("/"),
-    driver_root: Annotated[Path | None, Option(help="The NVIDIA driver's root on the host.")] = None,
-    kubelet_dir: Path = Path("/var/lib/kubelet"),
-    gpus: Annotated[str, Option(metavar="JSON", help="The chart's rules for which GPUs to offer.")] = "[]",
-    unified_memory: Annotated[
-        str | None, Option(metavar="Q", help="For cards with no memory figure.")
-    ] = None,
-    evict: Annotated[bool, Option(help="Evict a pod that is past its memory limit.")] = False,
-    port: Port = 8080,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
-) -> None:
-    """Run the daemon that offers a node's GPUs and prepares its claims."""
-    from dra_api.kube.client import Api
-    from dra_driver.telemetry import running_daemon
-    from dra_kubelet_plugin.daemon import Plugin
-    from dra_kubelet_plugin.settings import Settings, read_unified_memory
-
-    roots = (host_root, driver_root and driver_root.absolute(), kubelet_dir)
-    unified_mib = read_unified_memory(unified_memory)
-    settings = Settings(
-        node, allocator.value, *roots, selection=gpus, unified_memory_mib=unified_mib, evict=evict
-    )
-    with running_daemon("aliquot-plugin") as stop:
-        Plugin(Api.connect(kubeconfig, context), settings).run(port, stop)
-
-
 def main() -> None:
     for ending in (signal.SIGTERM, signal.SIGHUP):  # so that whatever was started is cleaned up
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
-        app()
+        app(respelled(sys.argv[1:]))
     except (AliquotError, OSError) as error:
-        sys.exit(f"error: {error}")
+        from dra_driver.console import plain
+
+        sys.exit("\n".join(plain(line).plain for line in f"error: {error}".splitlines()))

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from collections.abc import Callable, Mapping
 from typing import Protocol, TypeVar
 
@@ -10,6 +9,7 @@ from dra_api.errors import AliquotError
 from dra_api.kube.client import EVENTS, PODS, Api
 from dra_api.objects.meta import Json
 from dra_driver.manifests import claim_template, claiming_pod
+from dra_driver.polling import poll
 from dra_driver.programs import run_program
 from dra_driver.sandbox.images import WORKLOAD_IMAGE, WORKLOAD_SCRIPT
 from dra_driver.sandbox.state import Sandbox
@@ -50,6 +50,11 @@ class Pods:
         )
         return str(events[0]["message"])
 
+    def aliquot(self, *arguments: str) -> str:
+        return run_program(
+            [sys.executable, "-m", "dra_driver", *arguments, f"--kubeconfig={self._sandbox.kubeconfig}"]
+        )
+
     def delete(self, name: str) -> None:
         self._sandbox.run("kubectl", "delete", "pod", name)
 
@@ -69,9 +74,6 @@ class Commands:
 
 
 def _until(what: str, look: Callable[[], T]) -> T:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (found := look()):
-        if time.monotonic() > deadline:
-            raise AliquotError(f"gave up waiting for {what}. Look into it with `aliquot sandbox up`.")
-        time.sleep(0.2)
+    if not (found := poll(look, PATIENCE_SECONDS)):
+        raise AliquotError(f"gave up waiting for {what}. Look into it with `aliquot sandbox up`.")
     return found

@@ -1,6 +1,7 @@
 """`aliquot demo`. Every figure comes from the running workloads, and a wrong one ends it with an error."""
 
 import os
+import textwrap
 import time
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def run_demo() -> None:
         _show_waiting(pods)
     finally:
         if lifecycle.down(sandbox):
-            _step(5, "Everything is removed again.")
+            _step(6, "Everything is removed again.")
     results.print(
         f"   That took {time.monotonic() - began:.0f} s. For a cluster to keep, run `aliquot sandbox up`."
     )
@@ -81,11 +82,21 @@ def _show_limits(stage: Stage, who: str) -> None:
 def _show_waiting(pods: Pods) -> None:
     _step(4, "A pod that doesn't fit waits, and says by how much.")
     pods.start("late", {"memory": "3Gi"})
-    event = pods.event("late", "GpuWaiting")
-    results.print(f"   late is {pods.phase('late')}: {event}")
+    pods.event("late", "GpuWaiting")
+    _command(pods, "why", "late")
     pods.delete("large")
     total = pods.ask("late", "report")["cuda_total_mib"]
     _show(f"large is deleted, and late is {pods.phase('late')} with {total} MiB", total == 3072)
+
+    _step(5, "Its whole story is on record, and so is the allocation that was refused.")
+    pods.event("late", "GpuHookAttached")
+    _command(pods, "trace", "late")
+    results.print(f"   small: {pods.event('small', 'GpuOutOfMemory')}")
+
+
+def _command(pods: Pods, *arguments: str) -> None:
+    results.print(f"   $ aliquot {' '.join(arguments)}")
+    results.print(textwrap.indent(pods.aliquot(*arguments), "   "))
 
 
 def _step(number: int, title: str) -> None:

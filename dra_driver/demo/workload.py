@@ -4,6 +4,7 @@ Each argument is a step, and prints one line of JSON:
   report         the memory that CUDA and NVML show
   allocate=MIB   one allocation, which is kept
   fill           as much as can be allocated, which is kept
+  exhaust=MIB    allocations until one is refused or they come to this, whatever is said to be free
   work=SECONDS   kernels completed each second, after a warm-up
   hold           waits to be stopped
 """
@@ -82,6 +83,14 @@ def fill() -> dict[str, object]:
     return {"allocated_mib": taken, **report()}
 
 
+def exhaust(most_mib: str) -> dict[str, object]:
+    taken = 0
+    for step in (64, 2):
+        while taken < int(most_mib) and cuda.cuMemAlloc(step * MIB)[0] == cuda.CUresult.CUDA_SUCCESS:
+            taken += step
+    return {"allocated_mib": taken, **report()}
+
+
 def work(seconds: str) -> dict[str, object]:
     kernel = checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(WORK_PTX)), b"work"))
 
@@ -103,7 +112,7 @@ def main(steps: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as a container's first process, it has no default
     checked(cuda.cuInit(0))
     checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(0))))
-    actions: dict[str, Any] = {"report": report, "allocate": allocate, "fill": fill, "work": work}
+    actions: dict[str, Any] = {one.__name__: one for one in (report, allocate, fill, exhaust, work)}
     for step in steps:
         name, *arguments = step.split("=")
         if name == "hold":

@@ -19,7 +19,7 @@ PAUSE_IMAGE = f"aliquot.local/pause:{TAG}"
 WORKLOAD_SCRIPT = Path(__file__).parent.parent / "demo" / "workload.py"
 
 _OURS = ("dra_api", "dra_controller", "dra_driver", "dra_hook", "dra_kubelet_plugin")
-_NOT_FOR_DAEMONS = {"cuda-bindings", "py-rattler", "cryptography"}
+_NOT_FOR_DAEMONS = {"cuda-bindings", "py-rattler"}  # the first has a layer of its own
 _PYTHON = "#!/usr/local/bin/python3\n"
 _OCI = "application/vnd.oci.image"
 
@@ -45,7 +45,7 @@ def image_layers(folder: Path) -> Images:
     return {
         PAUSE_IMAGE: ([python], {"Entrypoint": pause}),
         WORKLOAD_IMAGE: ([python, cuda, workload], {"Cmd": ["workload", "report", "hold"]}),
-        f"{DRIVER_REPOSITORY}:{TAG}": ([python, dependencies, aliquot], {"Entrypoint": ["aliquot"]}),
+        f"{DRIVER_REPOSITORY}:{TAG}": ([python, cuda, dependencies, aliquot], {"Entrypoint": ["aliquot"]}),
     }
 
 

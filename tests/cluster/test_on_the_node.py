@@ -245,7 +245,7 @@ def _answers(look):
         return None
 
 
-def test_allocate_prepare_and_unprepare_are_spans_of_the_claims_one_trace(cluster, space, tmp_path):
+def test_a_claims_whole_story_is_one_trace(cluster, space, tmp_path):
     spans = tmp_path / "spans"
     spans.touch()
     command = cluster.sandbox.on_node(
@@ -253,21 +253,33 @@ def test_allocate_prepare_and_unprepare_are_spans_of_the_claims_one_trace(cluste
     )
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True) as collector:
         try:
-            space.create(claim("job", memory="1Gi"), pod("job", command=["workload", "report"]))
+            space.create(claim("hog", request(count=2), memory="6000Mi"), pod("hog"))
+            space.bound("hog")
+            space.create(claim("job", memory="1Gi"), pod("job", command=["workload", "allocate=2048"]))
             trace = space.claim("job").meta.uid.replace("-", "")
+            space.event("job", "GpuWaiting")
+            space.kubectl("delete", "pod", "hog")
+            space.event("job", "GpuFreed")
+            space.kubectl("delete", "resourceclaim", "job")
 
             def received():
-                lines = map(json.loads, spans.read_text().splitlines())
-                return {(span["service"], span["name"]) for span in lines if span["trace"] == trace}
+                lines = map(json.loads, spans.read_text().split("\n")[:-1])
+                return [span for span in lines if span["trace"] == trace]
 
             expected = {
-                ("aliquot-controller", "allocate"),
-                ("aliquot-plugin", "prepare"),
-                ("aliquot-plugin", "unprepare"),
+                ("aliquot-controller", name)
+                for name in ("claim", "attempt", "wait", "allocate", "bind", "release")
             }
-            eventually(lambda: received() >= expected, 90)
+            expected |= {("aliquot-plugin", name) for name in ("prepare", "attach", "refusal", "unprepare")}
+            eventually(lambda: {(span["service"], span["name"]) for span in received()} == expected, 90)
         finally:
             os.killpg(collector.pid, signal.SIGKILL)
+    found = {(span["name"], bool(span["error"])): span for span in received()}
+    assert {span["parent"] for span in found.values()} == {"", found["claim", False]["id"]}
+    assert "has 144Mi free, 880Mi too little" in found["attempt", True]["aliquot.rejections"]
+    assert "880Mi too little" in found["wait", False]["aliquot.reason"]
+    assert "would have 5120Mi left" in found["attempt", False]["aliquot.scores"]
+    assert "was refused 2048Mi" in found["refusal", True]["error"]
     assert trace in cluster.kubectl("--namespace=aliquot", "logs", "daemonset/aliquot-plugin")
 
 

@@ -1,12 +1,8 @@
 """Hiding, health, audit and metrics, on a node with two plain cards, one split by MIG, and a GB10."""
 
 import json
-import os
 import re
-import signal
 import subprocess
-import sys
-from contextlib import contextmanager
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -14,7 +10,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from dra_api.kube.client import EVENTS, NODES, PODS, SLICES
 from dra_api.names import DRIVER, EXCLUDE_ANNOTATION
 from dra_driver.sandbox import lifecycle
-from dra_driver.sandbox.images import WORKLOAD_SCRIPT
 from dra_driver.sandbox.state import NAMESPACE, NODE
 from dra_hook.simulator import SimulatedNode, parse_gpus, simulated_gpus
 from tests.support import downloads
@@ -198,19 +193,7 @@ def test_an_ecc_fault_and_a_lost_card_each_withdraw_that_card_until_it_recovers(
     eventually(lambda: offered(cluster) == ALL, 40)
 
 
-@contextmanager
-def outsider(cluster, gpus):
-    command = cluster.sandbox.on_node(sys.executable, WORKLOAD_SCRIPT, "allocate=100", "hold")
-    with subprocess.Popen(
-        command, env=os.environ | gpus.environment(), stdout=subprocess.PIPE, start_new_session=True
-    ) as process:
-        try:
-            yield process.stdout.readline()
-        finally:
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def test_the_audit_reports_what_gets_around_the_hook_within_30_seconds(cluster, space, gpus):
+def test_the_audit_reports_what_gets_around_the_hook_within_30_seconds(cluster, space):
     for name, mib in (("loose", "100"), ("greedy", "2000")):
         space.create(
             claim(name, on_gpu(0), memory="1Gi"), pod(name, command=["python3", "-c", UNHOOKED, mib])
@@ -219,7 +202,7 @@ def test_the_audit_reports_what_gets_around_the_hook_within_30_seconds(cluster, 
         claim("honest", on_gpu(0), memory="1Gi"), pod("honest", command=["workload", "fill", "hold"])
     )
     space.output("honest")
-    with outsider(cluster, gpus):
+    with cluster.outsider("allocate=100", "hold"):
         assert "without the hook" in space.event("loose", "GpuProcessUnhooked", seconds=30)
         assert "uses 2096Mi, past its 1024Mi" in space.event("greedy", "GpuLimitExceeded", seconds=30)
         assert "from outside Kubernetes" in node_event(cluster, "GpuForeignProcess")

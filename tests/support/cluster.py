@@ -2,6 +2,9 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -9,15 +12,16 @@ from itertools import count
 from pathlib import Path
 
 from dra_api.errors import AliquotError
-from dra_api.kube.client import CLAIMS, CLASSES, EVENTS, NODES, PODS, QUOTAS, SLICES, Api, ApiError, Kind
+from dra_api.kube.client import CLAIMS, CLASSES, EVENTS, NODES, PODS, QUOTAS, SLICES, TEMPLATES, Api, ApiError
 from dra_api.objects.claims import Claim
 from dra_driver.programs import run_program
 from dra_driver.sandbox import lifecycle
+from dra_driver.sandbox.images import WORKLOAD_SCRIPT
 from dra_driver.sandbox.state import NAMESPACE, Sandbox
+from dra_hook.simulator import SimulatedNode
 from tests.support.prerequisites import unavailable
 from tests.support.waiting import eventually
 
-TEMPLATES = Kind("resource.k8s.io/v1", "ResourceClaimTemplate", "resourceclaimtemplates")
 KINDS = {kind.kind: kind for kind in (CLAIMS, CLASSES, NODES, PODS, QUOTAS, SLICES, TEMPLATES)}
 # The DRA gates that Kubernetes 1.36 has on by default, and 1.34 has off.
 GATES_OF_1_36 = ",".join(
@@ -53,6 +57,7 @@ def running_cluster(**options):
 class Cluster:
     def __init__(self, sandbox):
         self.sandbox, self.api = sandbox, Api.connect(str(sandbox.kubeconfig))
+        self.gpus = SimulatedNode(sandbox.folder / "gpus", ())
 
     def kubectl(self, *arguments, stdin=""):
         return self.sandbox.run("kubectl", *arguments, stdin=stdin)
@@ -93,6 +98,19 @@ class Cluster:
                     if os.readlink(f"/proc/{parent}/ns/net") == node_network:
                         return int(process.name)
         return None
+
+    @contextmanager
+    def outsider(self, *steps):
+        """A GPU process on the node that no pod started."""
+        command = self.sandbox.on_node(sys.executable, WORKLOAD_SCRIPT, *steps)
+        environment = os.environ | self.gpus.environment()
+        with subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, start_new_session=True
+        ) as process:
+            try:
+                yield process.stdout.readline()
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
 
     def slices(self, node):
         return self.api.get(SLICES.path(), {"fieldSelector": f"spec.nodeName={node}"})["items"]

@@ -17,10 +17,12 @@ class Receiver(BaseHTTPRequestHandler):
                     one.value.string_value for one in batch.resource.attributes if one.key == "service.name"
                 )
                 for span in (span for scope in batch.scope_spans for span in scope.spans):
-                    print(
-                        json.dumps({"service": service, "name": span.name, "trace": span.trace_id.hex()}),
-                        file=file,
-                    )
+                    ids = {"trace": span.trace_id, "id": span.span_id, "parent": span.parent_span_id}
+                    facts = {one.key: str(one.value) for one in span.attributes} | {
+                        "error": span.status.message
+                    }
+                    line = {"service": service, "name": span.name, **facts}
+                    print(json.dumps(line | {key: value.hex() for key, value in ids.items()}), file=file)
         self.send_response(200)
         self.end_headers()
 

@@ -1,0 +1,72 @@
+"""The commands that the chart runs."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from dra_driver.cli.options import Context, Kubeconfig, Port
+
+commands = typer.Typer()
+
+
+class AllocatorChoice(StrEnum):
+    controller = "controller"
+    scheduler = "scheduler"
+
+
+class PlacementChoice(StrEnum):
+    binpack = "binpack"
+    spread = "spread"
+
+
+@commands.command()
+def controller(
+    namespace: Annotated[str, Option("--namespace", "-n", help="Where its Lease is.")] = "aliquot",
+    placement: Annotated[
+        PlacementChoice, Option(help="For claims that name none.")
+    ] = PlacementChoice.binpack,
+    port: Port = 8080,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Run the daemon that allocates claims."""
+    from dra_api.kube.client import Api
+    from dra_controller.daemon import Controller
+    from dra_driver.telemetry import running_daemon
+
+    with running_daemon("aliquot-controller") as stop:
+        Controller(Api.connect(kubeconfig, context), namespace, placement.value).run(port, stop)
+
+
+@commands.command()
+def plugin(
+    node: Annotated[str, Option(help="This node's name in the cluster.")],
+    allocator: AllocatorChoice = AllocatorChoice.controller,
+    host_root: Annotated[Path, Option(help="Where the host's files are mounted.")] = Path("/"),
+    driver_root: Annotated[Path | None, Option(help="The NVIDIA driver's root on the host.")] = None,
+    kubelet_dir: Path = Path("/var/lib/kubelet"),
+    gpus: Annotated[str, Option(metavar="JSON", help="The chart's rules for which GPUs to offer.")] = "[]",
+    unified_memory: Annotated[
+        str | None, Option(metavar="Q", help="For cards with no memory figure.")
+    ] = None,
+    evict: Annotated[bool, Option(help="Evict a pod that is past its memory limit.")] = False,
+    port: Port = 8080,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Run the daemon that offers a node's GPUs and prepares its claims."""
+    from dra_api.kube.client import Api
+    from dra_driver.telemetry import running_daemon
+    from dra_kubelet_plugin.daemon import Plugin
+    from dra_kubelet_plugin.settings import Settings, read_unified_memory
+
+    roots = (host_root, driver_root and driver_root.absolute(), kubelet_dir)
+    unified_mib = read_unified_memory(unified_memory)
+    settings = Settings(
+        node, allocator.value, *roots, selection=gpus, unified_memory_mib=unified_mib, evict=evict
+    )
+    with running_daemon("aliquot-plugin") as stop:
+        Plugin(Api.connect(kubeconfig, context), settings).run(port, stop)

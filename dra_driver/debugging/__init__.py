@@ -1,0 +1,1 @@
+"""The commands that answer questions about a cluster, with whatever rights their user has."""

@@ -1,0 +1,240 @@
+"""`aliquot doctor`: checks what Aliquot needs of a cluster, with a fix for each failure."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from dra_api.kube.client import CLASSES, NODES, SLICES
+from dra_api.names import ALLOCATOR_SELECTOR, DRIVER
+from dra_api.objects.claims import DeviceClass
+from dra_api.objects.meta import Json
+from dra_api.objects.slices import ResourceSlice
+from dra_driver.console import plain, print_json, results, table
+from dra_driver.debugging.access import Access
+from dra_driver.debugging.installation import NOT_INSTALLED, Installation, is_ready, keeps_capacity_requests
+from dra_kubelet_plugin.offer.selection import DEVICE_PLUGIN_RESOURCES
+
+# What node-feature-discovery, the GPU Operator and the clouds put on a node with an NVIDIA card.
+GPU_LABELS = re.compile(
+    r"nvidia\.com/gpu\.(present|product)|.*/pci-(\w+_)?10de\.present|cloud\.google\.com/gke-accelerator"
+)
+RIVAL_DRIVERS = ("gpu.nvidia.com", "hami-core-gpu.project-hami.io")
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "bold red", "skipped": "dim"}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warn", "fail", "skipped"]
+    finding: str
+    fix: str = ""
+
+
+def run_doctor(access: Access, as_json: bool) -> int:
+    checks = list(examine(access))
+    if as_json:
+        print_json({"checks": checks})
+    else:
+        rows = [
+            row
+            for check in checks
+            for row in (
+                [plain(check.status, _COLOURS[check.status]), plain(check.name), plain(check.finding)],
+                *([[plain(""), plain(""), plain(f"Fix: {check.fix}", "bold")]] if check.fix else []),
+            )
+        ]
+        results.print(table(rows))
+    return int(any(check.status == "fail" for check in checks))
+
+
+def examine(access: Access) -> Iterator[Check]:
+    yield check_version(access.api.get("/version")["gitVersion"])
+    installation = Installation.find(access)
+    yield _check_gate(keeps_capacity_requests(access, access.namespace), installation)
+    classes, nodes, slices = (access.visible(kind) for kind in (CLASSES, NODES, SLICES))
+    yield from _check_classes(classes) if classes is not None else [_skipped("classes", "DeviceClasses")]
+    yield from _check_daemons(access, installation)
+    if nodes is None or slices is None:
+        yield _skipped("nodes", "nodes and ResourceSlices")
+        return
+    problems = {
+        reason: {event.about.name: event.message for event in access.events("default", "Node", reason=reason)}
+        for reason in ("GpuProblem", "GpuWithheld", "GpuForeignProcess")
+    }
+    ours = [ResourceSlice.parse(raw) for raw in slices if raw["spec"]["driver"] == DRIVER]
+    seen = {one.node for one in ours} | problems["GpuProblem"].keys() | problems["GpuWithheld"].keys()
+    gpu_nodes = [
+        node
+        for node in nodes
+        if node["metadata"]["name"] in seen
+        or any(map(GPU_LABELS.fullmatch, node["metadata"].get("labels", ())))
+    ]
+    yield from check_runtimes(gpu_nodes)
+    yield _check_rivals(nodes, slices)
+    yield from _check_drivers(gpu_nodes, ours, problems, installation)
+
+
+def check_version(version: str) -> Check:
+    if _numbers(version) < (1, 34):
+        return Check(
+            "version", "fail", f"Kubernetes {version} has no resource.k8s.io/v1.", "Upgrade to 1.34 or later."
+        )
+    return Check("version", "ok", f"Kubernetes {version}.")
+
+
+def check_runtimes(nodes: list[Json]) -> Iterator[Check]:
+    by_runtime = defaultdict(list)
+    for node in nodes:
+        by_runtime[node["status"].get("nodeInfo", {}).get("containerRuntimeVersion", "")].append(
+            node["metadata"]["name"]
+        )
+    for runtime, names in sorted(by_runtime.items()):
+        kind, numbers, where = runtime.partition(":")[0], _numbers(runtime), f"{runtime} on {_some(names)}"
+        if kind == "cri-o" or (kind == "containerd" and numbers >= (2, 0)):
+            yield Check("CDI", "ok", f"{where} has CDI on by default.")
+        elif kind == "containerd" and numbers >= (1, 7):
+            fix = (
+                "Set enable_cdi = true in containerd's CRI section, or upgrade to 2.0. "
+                "`aliquot selftest` proves it."
+            )
+            yield Check("CDI", "warn", f"{where} has CDI off by default.", fix)
+        elif kind == "containerd":
+            yield Check("CDI", "fail", f"{where} has no CDI.", "Upgrade containerd to 2.0 or later.")
+        else:
+            finding = (
+                f"The runtime{f' {runtime}' if runtime else ''} on {_some(names)} "
+                "is not one that is known to have CDI."
+            )
+            yield Check("CDI", "warn", finding, "Run `aliquot selftest` on one of them.")
+
+
+def _check_gate(is_on: bool | None, installation: Installation) -> Check:
+    if is_on is None:
+        return Check(
+            "gates", "skipped", "A dry run of a claim was refused, so DRAConsumableCapacity is unknown."
+        )
+    if is_on:
+        return Check("gates", "ok", "DRAConsumableCapacity is on, so capacity.requests works.")
+    if installation.allocator == "scheduler":
+        fix = "Turn it on for the API server, the scheduler and the kubelets, or set allocator: controller."
+        return Check("gates", "fail", "allocator: scheduler needs DRAConsumableCapacity, which is off.", fix)
+    return Check(
+        "gates",
+        "ok",
+        "None is needed. DRAConsumableCapacity is off, so write GpuShares, not capacity.requests.",
+    )
+
+
+def _check_classes(raw: list[Json]) -> Iterator[Check]:
+    written = {
+        one.meta.name: [
+            re.sub(r"\s", "", selector.expression).replace("'", '"') for selector in one.selectors
+        ]
+        for one in map(DeviceClass.parse, raw)
+    }
+    ours = {
+        name: lines
+        for name, lines in written.items()
+        if DRIVER in "".join(lines).replace(f'!="{DRIVER}"', "")
+    }
+    if DRIVER not in ours:
+        yield Check("classes", "fail", f"There is no DeviceClass {DRIVER}.", "Install or upgrade the chart.")
+    if unsafe := [name for name, lines in ours.items() if ALLOCATOR_SELECTOR.replace(" ", "") not in lines]:
+        finding = f"{_some(unsafe)} lets kube-scheduler allocate the controller's GPUs."
+        yield Check("classes", "fail", finding, f"Add the selector {ALLOCATOR_SELECTOR}")
+    elif DRIVER in ours:
+        yield Check("classes", "ok", f"{_some(ours)}.")
+
+
+def _check_daemons(access: Access, installation: Installation) -> Iterator[Check]:
+    if installation.state == "absent":
+        yield Check("daemons", "fail", *NOT_INSTALLED.split(". ", 1))
+    elif (pods := installation.plugin_pods(access)) is None:
+        yield _skipped("daemons", "DaemonSets and their pods")
+    else:
+        for component in ("controller", "webhook"):
+            if trouble := installation.trouble_with(component):
+                finding, _, fix = trouble.partition(". ")
+                yield Check(component, "fail", f"{finding}.", fix)
+            elif deployment := installation.deployment(component):
+                leader = f", and {installation.leader or 'none'} leads" if component == "controller" else ""
+                yield Check(component, "ok", f"{deployment['status']['readyReplicas']} ready{leader}.")
+        kubectl = f"kubectl --namespace {installation.namespace}"
+        if down := [pod for pod in pods if not is_ready(pod)]:
+            name, nodes = down[0]["metadata"]["name"], [pod["spec"].get("nodeName", "?") for pod in down]
+            fix = f"See `{kubectl} describe pod {name}` and `{kubectl} logs {name}`."
+            yield Check("plugin", "fail", f"It is not ready on {_some(nodes)}.", fix)
+        elif pods:
+            yield Check("plugin", "ok", f"It is ready on {_some([pod['spec']['nodeName'] for pod in pods])}.")
+        else:
+            yield Check("plugin", "fail", "It runs on no node.", "Check the chart value plugin.nodeSelector.")
+
+
+def _check_rivals(nodes: list[Json], slices: list[Json]) -> Check:
+    rivals = {
+        raw["spec"].get("nodeName", ""): raw["spec"]["driver"]
+        for raw in slices
+        if raw["spec"]["driver"] in RIVAL_DRIVERS
+    }
+    for node in nodes:
+        for name, amount in node["status"].get("allocatable", {}).items():
+            if name.startswith(DEVICE_PLUGIN_RESOURCES) and amount != "0":
+                rivals[node["metadata"]["name"]] = name
+    if not rivals:
+        return Check("other plugins", "ok", "None offers NVIDIA GPUs.")
+    finding = (
+        f"{_some(set(rivals.values()))} is offered on {_some(rivals)}, where Aliquot withholds those cards."
+    )
+    fix = (
+        "To hand a node over, drain its GPU pods and keep that plugin off it, as docs/migrating.md describes."
+    )
+    return Check("other plugins", "warn", finding, fix)
+
+
+def _check_drivers(
+    nodes: list[Json],
+    slices: list[ResourceSlice],
+    problems: dict[str, dict[str, str]],
+    installation: Installation,
+) -> Iterator[Check]:
+    versions: dict[str, Counter[str]] = defaultdict(Counter)
+    for one in slices:
+        for gpu in one.gpus:
+            versions[f"{gpu.attribute('driverVersion')} (CUDA {gpu.attribute('cudaDriverVersion')})"][
+                one.node
+            ] += 1
+    for version, counts in sorted(versions.items()):
+        yield Check("driver", "ok", f"{version} offers {counts.total()} GPUs on {_some(counts)}.")
+    explained = {one.node for one in slices} | problems["GpuProblem"].keys() | problems["GpuWithheld"].keys()
+    silent = [node["metadata"]["name"] for node in nodes if node["metadata"]["name"] not in explained]
+    fix = (
+        "Install the NVIDIA driver there, or set the chart value driverRoot. "
+        f"The plugin's log in namespace {installation.namespace or 'aliquot'} says where it looked."
+    )
+    if silent or not explained:
+        finding = (
+            f"{_some(silent)} is labelled as having GPUs, and offers none."
+            if silent
+            else "No node offers a GPU."
+        )
+        yield Check("driver", "fail", finding, fix)
+    for reason, messages in problems.items():
+        for node, message in sorted(messages.items())[:5]:
+            advice = (
+                "`aliquot top` shows whether that still holds, and `kubectl describe node` has the details."
+            )
+            yield Check("GPUs", "warn", f"Within the last hour, {reason} on {node}: {message}", advice)
+
+
+def _skipped(name: str, what: str) -> Check:
+    return Check(name, "skipped", f"You may not list {what}.", "Ask for the ClusterRole aliquot-viewer.")
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

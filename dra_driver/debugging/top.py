@@ -1,0 +1,105 @@
+"""`aliquot top`: bars for each GPU and share."""
+
+import time
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from dra_driver.console import messages, plain, print_json, results, table
+from dra_driver.debugging.access import Access
+from dra_driver.debugging.usage import GpuUsage, ShareUsage, Usage, read_usage
+from dra_driver.debugging.why.case import Surroundings
+
+BAR = 20
+REFRESH_SECONDS = 5  # the plugins measure no more often
+ENFORCEMENT = {
+    "enforced": ("verified", "green"),
+    "idle": ("no process yet", "dim"),
+    "whole": ("whole GPU", "dim"),
+    "unhooked": ("NOT ENFORCED", "bold red"),
+    "over-limit": ("OVER ITS LIMIT", "bold red"),
+    "unknown": ("unknown", "yellow"),
+}
+
+
+def run_top(access: Access, node: str, watch: bool, as_json: bool) -> None:
+    while True:
+        began = time.monotonic()
+        usage = read_usage(Surroundings(access, by_name=True), node)
+        if as_json:
+            print_json(usage)
+        else:
+            if watch:
+                results.clear()
+                results.print(time.strftime("%H:%M:%S"), style="dim")
+            show(usage)
+        if not watch:
+            return
+        time.sleep(
+            max(REFRESH_SECONDS, 4 * (time.monotonic() - began))
+        )  # spares a large cluster's API server
+
+
+def show(usage: Usage) -> None:
+    if usage.gpus:
+        header = [
+            "GPU / SHARE",
+            "█ USED ▒ GRANTED",
+            "GRANTED",
+            "USED",
+            "PEAK",
+            "CORES",
+            "BUSY",
+            "ENFORCEMENT",
+        ]
+        results.print(
+            table(
+                [[plain(one, "bold") for one in header], *(row for gpu in usage.gpus for row in _rows(gpu))]
+            )
+        )
+    for note in usage.notes + ["No GPU is offered, or claimed where you can see it."] * (not usage.gpus):
+        messages.print(plain(note))
+
+
+def _rows(gpu: GpuUsage) -> Iterator[list[str | Text]]:
+    size = gpu.capacity_mib or gpu.granted_mib
+    remarks = [gpu.withheld, f"{gpu.foreign_mib}Mi used with no claim" if gpu.foreign_mib else ""]
+    yield [
+        plain(f"{gpu.node} {gpu.device} {gpu.product.removeprefix('NVIDIA ')}", "bold"),
+        _bar(gpu.used_mib, gpu.granted_mib, size),
+        f"{gpu.granted_mib}{f'/{gpu.capacity_mib}' if gpu.capacity_mib else ''}Mi",
+        _mib(gpu.used_mib),
+        "",
+        str(gpu.cores),
+        _percent(gpu.utilization),
+        plain("; ".join(filter(None, remarks)), "yellow"),
+    ]
+    yield from map(_share_row, gpu.shares)
+
+
+def _share_row(share: ShareUsage) -> list[str | Text]:
+    return [
+        f"  {share.namespace}/{','.join(share.pods[:2]) or share.claim}{',…' * (len(share.pods) > 2)}",
+        _bar(share.used_mib, share.granted_mib, share.granted_mib),
+        _mib(share.granted_mib),
+        _mib(share.used_mib),
+        _mib(share.peak_mib),
+        str(share.cores or "-"),
+        _percent(share.utilization),
+        plain(*ENFORCEMENT.get(share.enforcement, (share.enforcement, ""))),
+    ]
+
+
+def _bar(used: int | None, granted: int, size: int) -> Text:
+    full, held = (min(BAR, -(-amount * BAR // max(1, size))) for amount in (used or 0, granted))
+    return Text.assemble(
+        ("█" * full, "green"), ("▒" * (held - full), "cyan"), ("·" * (BAR - max(full, held)), "dim")
+    )
+
+
+def _mib(amount: int | None) -> str:
+    return "?" if amount is None else f"{amount}Mi"
+
+
+def _percent(ratio: float | None) -> str:
+    return "?" if ratio is None else f"{ratio:.0%}"

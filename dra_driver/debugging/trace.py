@@ -1,0 +1,75 @@
+"""`aliquot trace`: draws a pod's timeline."""
+
+import time
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import PODS
+from dra_api.objects.meta import Meta, timestamp
+from dra_driver.console import plain, print_json, results, table
+from dra_driver.debugging.access import Access
+from dra_driver.debugging.timeline import Step, Timeline, duration, timeline_of
+from dra_driver.debugging.why.case import Surroundings
+from dra_driver.debugging.why.live import events_of, explain_pods, parse_subject
+
+BAR = 24
+
+
+def run_trace(access: Access, words: list[str], as_json: bool) -> None:
+    kind, name = parse_subject(words)
+    if kind != PODS:
+        raise AliquotError(f"trace takes a pod. `aliquot why {'/'.join(words)}` names its pods.")
+    pod = access.find(PODS, access.namespace, name)
+    meta = Meta.parse(pod) if pod else Meta("", access.namespace, name)
+    if not (events := events_of(access, meta)) and not pod:
+        raise AliquotError(
+            f"{access.not_found(PODS, access.namespace, name)} No event of such a pod is left either."
+        )
+    timeline = timeline_of(meta, pod, events, time.time())
+    if pod:
+        (answer,) = explain_pods(Surroundings(access), [pod])
+        is_old = any(answer.summary.endswith(step.text) for step in timeline.steps)
+        timeline.now.append(
+            f"{answer.verdict}: {'the reason recorded above still holds.' if is_old else answer.summary}"
+        )
+    else:
+        timeline.now.append(
+            "The pod is gone. Its events, and this timeline with them, last an hour by default."
+        )
+    if as_json:
+        print_json(timeline)
+    else:
+        _show(timeline)
+
+
+def _show(timeline: Timeline) -> None:
+    began = timeline.steps[0].start
+    results.print(plain(f"pod {timeline.pod}: {duration(timeline.seconds)} from {timestamp(began)}", "bold"))
+    for claim, identity in timeline.traces.items():
+        results.print(plain(f"claim {claim} has trace {identity}", "dim"))
+    results.print("\nRecorded then (~ marks a time known to the second)", style="bold")
+    rows: Iterator[list[str | Text]] = (
+        [
+            f"{'+' if step.exact else '~'}{step.start - began:.3f}s",
+            plain(_bar(step, began, timeline.seconds), "yellow" if step.warning else "green"),
+            step.name,
+            "" if step.seconds is None else duration(step.seconds) + "…" * step.open,
+            step.text,
+        ]
+        for step in timeline.steps
+    )
+    results.print(table(rows, 2))
+    results.print("\nWorked out now", style="bold")
+    lasting = [
+        f"It has been waiting for {duration(step.seconds or 0)}." for step in timeline.steps if step.open
+    ]
+    results.print(table(([line] for line in (*lasting[-1:], *timeline.now)), 2))
+
+
+def _bar(step: Step, began: float, seconds: float) -> str:
+    first, last = (
+        min(BAR - 1, int((time - began) / max(seconds, 1e-3) * BAR)) for time in (step.start, step.end)
+    )
+    return ("·" * first + ("▏" if step.seconds is None else "█" * (last - first + 1))).ljust(BAR, "·")

@@ -1,0 +1,71 @@
+"""One pod and its claims, whether they exist or are only written down, and what is known around them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from dra_api.names import ALLOCATOR_SELECTOR, DRIVER
+from dra_api.objects.claims import Claim, DeviceClass, Selector
+from dra_api.objects.events import Event
+from dra_api.objects.meta import Json, Meta
+from dra_api.objects.pods import Pod
+from dra_driver.debugging.access import Access
+from dra_driver.debugging.installation import Installation, keeps_capacity_requests
+from dra_driver.debugging.picture import Picture
+
+
+class Surroundings:
+    """Each part is read when it is first needed."""
+
+    def __init__(self, access: Access, *, by_name: bool = False) -> None:
+        self.access, self._by_name = access, by_name
+        self._gates: dict[str, bool | None] = {}
+
+    @cached_property
+    def installation(self) -> Installation:
+        return Installation.find(self.access)
+
+    @cached_property
+    def picture(self) -> Picture:
+        return Picture(self.access, self.installation, by_name=self._by_name)
+
+    @cached_property
+    def plugins_down(self) -> list[str]:
+        return self.installation.plugins_down(self.access)
+
+    def classes_for(self, claims: list[Claim]) -> dict[str, DeviceClass]:
+        """For a user who may not read them, the claims' classes are taken to be ours, with no defaults."""
+        if self.picture.sees_classes:
+            return self.picture.cluster.classes
+        ours = (Selector(f"DeviceClass {DRIVER}", ALLOCATOR_SELECTOR),)
+        names = {option.class_name for claim in claims for options in claim.requests for option in options}
+        return {name: DeviceClass(Meta("", "", name), ours, ()) for name in names}
+
+    def keeps_capacity(self, namespace: str) -> bool | None:
+        if namespace not in self._gates:
+            self._gates[namespace] = keeps_capacity_requests(self.access, namespace)
+        return self._gates[namespace]
+
+
+@dataclass
+class Case:
+    subject: str
+    pod: Pod
+    raw_pod: Json
+    claims: list[Claim] = field(default_factory=list)
+    as_written: dict[str, Claim] = field(default_factory=dict)  # by name, where the original is known
+    templates: dict[str, str] = field(default_factory=dict)  # by claim name
+    events: list[Event] = field(default_factory=list)
+    exists: bool = True
+    obstacle: tuple[str, str] | None = None  # a cause and its wording, for a claim that can't be had at all
+
+    def event(self, *reasons: str) -> Event | None:
+        return next((one for one in reversed(self.events) if one.reason in reasons), None)
+
+    def source_of(self, claim: Claim) -> str:
+        """What its owner would edit."""
+        name = claim.meta.name
+        return (
+            f"resourceclaimtemplate/{self.templates[name]}"
+            if name in self.templates
+            else f"resourceclaim/{name}"
+        )

@@ -1,0 +1,42 @@
+"""`aliquot why`: finds what is asked about, and prints the answers."""
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import PODS
+from dra_driver.console import messages, plain, print_json, results
+from dra_driver.debugging.access import Access
+from dra_driver.debugging.why.answer import EXIT_CODES, show
+from dra_driver.debugging.why.case import Surroundings
+from dra_driver.debugging.why.live import explain_named, explain_pods, parse_subject
+from dra_driver.debugging.why.planned import Plan
+from dra_driver.documents.sources import read_sources
+
+
+def run_why(access: Access, words: list[str], files: list[str], as_json: bool, exit_code: bool) -> int:
+    around, problems = Surroundings(access), []
+    if words and (files or access.everywhere):
+        raise AliquotError("a name can't be combined with -f or -A. Give one of them.")
+    if files:
+        plan = Plan(around, list(read_sources(files)))
+        answers, problems = plan.explain(), plan.problems
+        if not answers and not problems:
+            problems.append(f"{', '.join(files)} holds no pod, workload or claim.")
+    elif words:
+        answers = explain_named(around, *parse_subject(words))
+    else:
+        namespace = "" if access.everywhere else access.namespace
+        pending = access.api.items(PODS.path(namespace), {"fieldSelector": "status.phase=Pending"})
+        answers = explain_pods(around, [pod for pod in pending if pod["spec"].get("resourceClaims")])
+        if not answers:
+            messages.print(
+                "No pod with a claim is pending in "
+                f"{f'namespace {namespace}' if namespace else 'any namespace'}."
+            )
+    if as_json:
+        print_json({"answers": answers})
+    for number, answer in enumerate(() if as_json else answers):
+        results.print("\n" * bool(number), end="")
+        show(answer)
+    for problem in problems:
+        messages.print(plain(f"error: {problem}"))
+    worst = max((EXIT_CODES.get(answer.verdict, 0) for answer in answers), default=0)
+    return 1 if problems else worst if exit_code else 0

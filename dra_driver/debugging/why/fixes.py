@@ -1,0 +1,65 @@
+"""Puts the core's remedies into words."""
+
+from collections.abc import Sequence
+
+from dra_api.objects.claims import Claim
+from dra_controller.core.allocation import share_of
+from dra_controller.core.knobs import Change
+from dra_controller.core.placement import Placement
+from dra_controller.core.remedies import Remedy
+from dra_driver.debugging.picture import Picture
+from dra_driver.debugging.why.answer import Fix
+from dra_driver.debugging.why.case import Case
+
+
+def worded(remedy: Remedy, case: Case, claims: Sequence[Claim], picture: Picture) -> Fix:
+    """`claims` are the job's."""
+    changes = [_change(one, case, claims, picture, remedy.placement.node) for one in remedy.changes]
+    if remedy.changes[0].action == "end":
+        text = f"wait for {' and '.join(one['object'] for one in changes)} to end"
+    else:
+        text = ", and ".join(_phrase(one, picture) for one in changes)
+    return Fix(f"{text[0].upper()}{text[1:]}.", changes, f"It then gets {placed(remedy.placement)}.")
+
+
+def placed(placement: Placement) -> str:
+    return f"{', '.join(str(share_of(pick)) for pick in placement.picks)} on {placement.node}"
+
+
+def _change(
+    change: Change, case: Case, claims: Sequence[Claim], picture: Picture, node: str
+) -> dict[str, str]:
+    found = {
+        "action": change.action,
+        "object": "pod",
+        "request": "",
+        "field": change.field,
+        "value": change.value,
+    }
+    if change.claim is not None:
+        found |= {"object": case.source_of(claims[change.claim]), "request": change.target}
+    elif change.action in ("end", "share"):
+        found["object"] = picture.holder(change.target, node)
+    elif change.action in ("quota", "offer"):
+        found["object"] = f"{'node' if change.action == 'offer' else 'resourcequota'}/{change.target}"
+    return {key: value for key, value in found.items() if value}
+
+
+def _phrase(change: dict[str, str], picture: Picture) -> str:
+    where = "the pod" if change["object"] == "pod" else change["object"]
+    field, value = change.get("field", ""), change.get("value", "")
+    match change["action"]:
+        case "set":
+            request = f"for request {change['request']} " if "request" in change else ""
+            return f"set `{field}: {value}` {request}in {where}"
+        case "share":
+            return f"have {where} start again with `{field}: {value}`"
+        case "remove":
+            return f"remove {field} from {where}"
+        case "tolerate":
+            return f"tolerate the taint {value} in {where}"
+        case "quota":
+            return f"have an admin raise {field} to {value} in {where}"
+    node = where.removeprefix("node/")
+    gpu = next(one for one in picture.withheld[node] if one.name == value)
+    return f"have an admin bring back {value} of {node}, which is {gpu.reason}"

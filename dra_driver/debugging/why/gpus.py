@@ -1,0 +1,74 @@
+"""Each GPU's verdict on a request that doesn't fit, and who holds it."""
+
+from collections.abc import Iterator
+
+from dra_controller.core import wording
+from dra_controller.core.demand import Ask
+from dra_controller.core.fleet import Host
+from dra_controller.core.job import Job, node_objection
+from dra_controller.core.rejection import NoGpus, OverQuota, Rejection, judge
+from dra_driver.debugging.picture import Picture
+from dra_driver.debugging.why.answer import Answer, GpuVerdict
+
+GPUS_IN_FULL = 32  # a larger fleet is summed up, and only its closest node is shown
+HOLDERS_SHOWN = 8
+
+
+def list_gpus(picture: Picture, job: Job, rejection: Rejection, closest: str, answer: Answer) -> None:
+    if isinstance(rejection, OverQuota):
+        return
+    hosts = [
+        host for host in picture.cluster.fleet.hosts.values() if host.cards or host.name in picture.withheld
+    ]
+    hosts.sort(key=lambda host: (host.name != closest, host.name))
+    total = sum(len(host.cards) + len(picture.withheld.get(host.name, ())) for host in hosts)
+    if total > GPUS_IN_FULL:
+        answer.notes.append(
+            f"Of {total} GPUs on {len(hosts)} nodes, only those of {hosts[0].name} are listed."
+        )
+        del hosts[1:]
+    ask = rejection.ask if isinstance(rejection, NoGpus) else job.demands[0].requests[0][-1]
+    answer.gpus += [verdict for host in hosts for verdict in _of_host(picture, job, ask, host)]
+
+
+def note_fragmentation(picture: Picture, job: Job, rejection: Rejection, answer: Answer) -> None:
+    if not isinstance(rejection, NoGpus) or rejection.never:
+        return
+    fleet, ask = picture.cluster.fleet, rejection.ask
+    pieces = [
+        card.room.memory_mib
+        for host in fleet.gpu_hosts()
+        if not node_objection(job, host, fleet)
+        for card in host.cards
+        if card.room.memory_mib > 0
+        and judge(ask, card, picture.cluster.selectors).cause in ("fits", "memory", "not-empty")
+    ]
+    needed = ask.need(rejection.verdicts[0].card.gpu.memory_mib).memory_mib * (ask.count or 1)
+    if sum(pieces) >= needed and len(pieces) > 1:
+        answer.causes.append("fragmentation")
+        answer.notes.append(
+            f"{sum(pieces)}Mi is free in all, but in pieces on {len(pieces)} GPUs, of which the largest is "
+            f"{max(pieces)}Mi. A share can't span GPUs, nor a pod nodes."
+        )
+
+
+def _of_host(picture: Picture, job: Job, ask: Ask, host: Host) -> Iterator[GpuVerdict]:
+    objection = node_objection(job, host, picture.cluster.fleet)
+    for card in host.cards:
+        named = (host.name, card.gpu.name, str(card.gpu.attribute("productName")))
+        if objection:
+            yield GpuVerdict(*named, "node", f"is out of reach: {objection}", [])
+            continue
+        verdict = judge(ask, card, picture.cluster.selectors)
+        largest = sorted(card.holders, key=lambda held: -held[1].memory_mib)
+        holders = [
+            f"{picture.holder(uid, host.name)} has {share.amounts}" for uid, share in largest[:HOLDERS_SHOWN]
+        ]
+        holders += [f"{len(largest) - HOLDERS_SHOWN} more"] * (len(largest) > HOLDERS_SHOWN)
+        text = wording.verdict_text(verdict) + (
+            f", with {card.room.memory_mib}Mi free" if verdict.cause == "fits" else ""
+        )
+        yield GpuVerdict(*named, verdict.cause, text, holders)
+    for one in picture.withheld.get(host.name, ()):
+        product = str(one.gpu.attribute("productName")) if one.gpu else ""
+        yield GpuVerdict(host.name, one.name, product, one.cause, f"is {one.reason}", [])

@@ -1,0 +1,91 @@
+"""Decides which question a case raises, and describes its requests."""
+
+from dra_api.objects.claims import Claim
+from dra_controller.core.demand import concerns_us
+from dra_controller.core.origins import DEFAULT, settings_of
+from dra_controller.core.placement import Placement
+from dra_driver.debugging.why.answer import Answer, Request
+from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.running import explain_bound
+from dra_driver.debugging.why.waiting import Waiting
+
+
+def judge_case(around: Surroundings, case: Case) -> tuple[Answer, Placement | None]:
+    """With the place that its waiting claims would get now, if any."""
+    answer, pod = Answer(case.subject), case.pod
+    ours = [claim for claim in case.claims if concerns_us(claim, around.classes_for(case.claims))]
+    for claim in ours:
+        _describe(around, case, claim, answer)
+    if case.obstacle:
+        return answer.conclude("never", case.obstacle[1], case.obstacle[0]), None
+    if gates := case.exists and case.raw_pod["spec"].get("schedulingGates"):
+        names = ", ".join(gate["name"] for gate in gates)
+        return answer.conclude(
+            "wait", f"Nothing is allocated while it has the scheduling gates {names}.", "gated"
+        ), None
+    if (wanted := [claim for claim in ours if not claim.allocation]) and not pod.finished:
+        waiting = Waiting(around, case, wanted, answer)
+        return waiting.explain(), waiting.placement
+    if not case.claims and not pod.finished:
+        _note_no_claim(case, answer)
+    if pod.node and case.exists and (ours or pod.started):
+        return explain_bound(around, case, answer), None
+    if not ours:
+        said = f" The scheduler says: {event.message}" if (event := case.event("FailedScheduling")) else ""
+        return answer.conclude("unknown", f"It has no claim of Aliquot's.{said}", "no-claim"), None
+    if pod.refusal:
+        return answer.conclude(
+            "wait", f"Its claims are allocated, but the scheduler says: {pod.refusal}", "node"
+        ), None
+    nodes = ", ".join(sorted({claim.allocation.node for claim in ours if claim.allocation}))
+    if len(ours) < len(case.claims) and not all(claim.allocation for claim in case.claims):
+        return answer.conclude(
+            "wait", f"It has its GPUs on {nodes}, and awaits another driver's claim.", "other-driver"
+        ), None
+    return answer.conclude(
+        "starting" if case.exists else "fits", f"Its claims are allocated on {nodes}."
+    ), None
+
+
+def _describe(around: Surroundings, case: Case, claim: Claim, answer: Answer) -> None:
+    source, classes = case.source_of(claim), around.classes_for(case.claims)
+    written = case.as_written.get(claim.meta.name)
+    asked = {one.name: one.capacity for options in written.requests for one in options} if written else {}
+    for option in (one for options in claim.requests for one in options):
+        settings = [
+            one._asdict() for one in settings_of(claim, option, classes, around.installation.placement)
+        ]
+        for one in () if around.picture.sees_classes else settings:
+            one["origin"] += ", unless the class sets it" * (
+                one["origin"] == DEFAULT and one["name"] != "count"
+            )
+        answer.requests.append(Request(source, option.name, settings))
+        no_memory = any(one["name"] == "memory" and one["value"] == "all" for one in settings)
+        if asked.get(option.name) and not option.capacity:
+            amounts = ", ".join(f"{key}: {amount}" for key, amount in asked[option.name])
+            answer.causes.append("capacity-dropped")
+            answer.notes.append(
+                f"{source} was written with capacity.requests ({amounts}), which this cluster drops, "
+                "as its gate "
+                "DRAConsumableCapacity is off. Put the amounts in a GpuShare."
+            )
+        elif no_memory and not written and not around.keeps_capacity(claim.meta.namespace):
+            answer.notes.append(
+                f"{source} names no memory as stored. If it was written with capacity.requests, the cluster "
+                "has dropped them: that needs the gate DRAConsumableCapacity. A GpuShare works everywhere."
+            )
+
+
+def _note_no_claim(case: Case, answer: Answer) -> None:
+    containers = case.raw_pod["spec"]["containers"]
+    names = {
+        name
+        for one in containers
+        for part in ("limits", "requests")
+        for name in one.get("resources", {}).get(part, ())
+    }
+    if legacy := sorted(name for name in names if name.startswith("nvidia.com/")):
+        answer.notes.append(
+            f"It asks for {', '.join(legacy)}, which a device plugin serves. Run its manifest through "
+            "`aliquot convert`, or label it aliquot.dev/compat=true where the webhook is on."
+        )

@@ -1,0 +1,228 @@
+"""Makes cases of what exists in the cluster."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import CLAIMS, PODS, TEMPLATES, ApiError, Kind
+from dra_api.objects.claims import Claim
+from dra_api.objects.events import Event
+from dra_api.objects.meta import Json, Meta
+from dra_api.objects.pods import Pod
+from dra_driver.debugging.access import Access, checked_name, likely
+from dra_driver.debugging.why.answer import Answer
+from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.judge import judge_case
+from dra_driver.debugging.why.running import explain_gone
+from dra_driver.workloads import CONTROLLERS
+
+KINDS = {PODS: "po", CLAIMS: "claim", **CONTROLLERS}
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+MOST_ANSWERS = 20
+
+
+def parse_subject(words: list[str]) -> tuple[Kind, str]:
+    """NAME, TYPE/NAME or TYPE NAME."""
+    *kind, name = "/".join(words).split("/")
+    spellings = {
+        word: one
+        for one, short in KINDS.items()
+        for word in (one.plural, one.kind.lower(), short, f"{short}s")
+    }
+    word = "/".join(kind).lower().partition(".")[0] or "pod"
+    if word not in spellings:
+        known = ", ".join(one.kind.lower() for one in KINDS)
+        raise AliquotError(
+            f"{word[:40]!r} is not a type that this "
+            f"takes.{likely(word, spellings) or f' Write one of {known}.'}"
+        )
+    return spellings[word], checked_name(name)
+
+
+def explain_named(around: Surroundings, kind: Kind, name: str) -> list[Answer]:
+    access = around.access
+    if (raw := access.find(kind, access.namespace, name)) is None:
+        if kind == PODS and (gone := _gone(access, name)):
+            return [gone]
+        raise access.not_found(kind, access.namespace, name)
+    if kind == PODS:
+        return explain_pods(around, [raw])
+    return _of_claim(around, raw) if kind == CLAIMS else _of_controller(around, kind, raw)
+
+
+def explain_pods(around: Surroundings, pods: list[Json], most: int = MOST_ANSWERS) -> list[Answer]:
+    """Pending pods that were made alike get one answer. The pending come first."""
+    groups: dict[str, list[Json]] = {}
+    for raw in sorted(pods, key=lambda raw: (_is_untroubled(raw), raw["metadata"]["creationTimestamp"])):
+        groups.setdefault(_likeness(raw), []).append(raw)
+    answers = []
+    for first, *others in list(groups.values())[:most]:
+        answers.append(judge_case(around, case_of(around.access, first))[0])
+        answers[-1].alike = [str(Meta.parse(raw)) for raw in others]
+    if len(groups) > most:
+        answers[-1].notes.append(
+            f"{sum(map(len, list(groups.values())[most:]))} more pods are not shown. Name one."
+        )
+    return answers
+
+
+def case_of(access: Access, raw: Json) -> Case:
+    pod = Pod.parse(raw)
+    namespace = pod.meta.namespace
+    case = Case(f"pod {pod.meta}", pod, raw, events=events_of(access, pod.meta))
+    made = {
+        one["name"]: one.get("resourceClaimName") for one in raw["status"].get("resourceClaimStatuses", ())
+    }
+    for use in raw["spec"].get("resourceClaims", ()):
+        template_name = use.get("resourceClaimTemplateName", "")
+        name = use.get("resourceClaimName") or made.get(use["name"])
+        try:
+            template = access.find(TEMPLATES, namespace, template_name) if template_name else None
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            template = {}
+        stored = access.find(CLAIMS, namespace, name) if name else None
+        if stored or (template and (pod.finished or not name)):  # a finished pod's claim is deleted
+            claim = Claim.parse(
+                stored or claim_from(template or {}, name or f"{pod.meta.name}-{use['name']}")
+            )
+            case.claims.append(claim)
+            case.templates |= {claim.meta.name: template_name} if template_name else {}
+            case.as_written |= _last_applied(template or stored or {}, claim)
+        if not stored and not pod.finished:
+            if template is None:
+                case.obstacle = missing(
+                    access, TEMPLATES if template_name else CLAIMS, namespace, template_name or name or ""
+                )
+            elif failed := case.event("FailedResourceClaimCreation"):
+                case.obstacle = ("missing-claim", f"Its claim can't be made: {failed.message}")
+    return case
+
+
+def events_of(access: Access, pod: Meta) -> list[Event]:
+    """With no UID, those of the latest pod of that name."""
+    events = access.events(pod.namespace, "Pod", pod.name)
+    uid = pod.uid or (max(events, key=lambda event: event.first).about.uid if events else "")
+    return [event for event in events if event.about.uid == uid]
+
+
+def claim_from(template: Json, name: str) -> Json:
+    namespace = template["metadata"].get("namespace", "")
+    return {
+        "metadata": {"uid": f"{namespace}/{name}", "namespace": namespace, "name": name},
+        "spec": template["spec"]["spec"],
+    }
+
+
+def missing(access: Access, kind: Kind, namespace: str, name: str) -> tuple[str, str]:
+    names = [one["metadata"]["name"] for one in access.visible(kind, namespace) or ()]
+    text = f"It uses {kind.kind} {name}, and namespace {namespace} has none of that name."
+    return (
+        "missing-template" if kind == TEMPLATES else "missing-claim",
+        f"{text}{likely(name, names) or ' Create it.'}",
+    )
+
+
+def lone_claim(subject: str, claim: Claim) -> Case:
+    """With a pod that asks nothing of a node."""
+    spec = {"containers": [], "tolerations": [{"operator": "Exists"}], "resourceClaims": [{"name": "gpu"}]}
+    raw = {
+        "metadata": {"uid": f"for {claim.meta.uid}", "namespace": claim.meta.namespace, "name": ""},
+        "spec": spec,
+    }
+    return Case(subject, replace(Pod.parse(raw), claims=(claim.meta.name,)), raw, [claim], exists=False)
+
+
+def _of_claim(around: Surroundings, raw: Json) -> list[Answer]:
+    claim = Claim.parse(raw)
+    pods = around.access.visible(PODS, claim.meta.namespace) or ()
+    if users := [pod for pod in pods if claim.meta.name in Pod.parse(pod).claims]:
+        return explain_pods(around, users)
+    case = lone_claim(f"claim {claim.meta}", claim)
+    case.as_written = _last_applied(raw, claim)
+    answer = judge_case(around, case)[0]
+    answer.notes.append("No pod uses it, and a claim is allocated only once one does.")
+    return [answer]
+
+
+def _of_controller(around: Surroundings, kind: Kind, raw: Json) -> list[Answer]:
+    access, meta = around.access, Meta.parse(raw)
+    pods = list(
+        access.api.items(PODS.path(meta.namespace), {"labelSelector": _selector(raw["spec"]["selector"])})
+    )
+    answers = explain_pods(around, pods)
+    events = access.events(meta.namespace, kind.kind, meta.name)
+    if not pods:  # a Job deletes its pods when it gives up
+        names = [name for event in events for name in re.findall(r"Created pod: (\S+)", event.message)]
+        answers = [answer for name in names[-3:] if (answer := _gone(access, name))]
+    failures = [
+        one["message"] for one in raw["status"].get("conditions", ()) if one["type"] == "ReplicaFailure"
+    ]
+    failures += [event.message for event in events if event.reason == "FailedCreate" and not pods]
+    if failures or not answers:
+        answer = Answer(f"{kind.kind.lower()} {meta}")
+        return [
+            answer.conclude("never", f"It can't create a pod: {failures[-1]}", "pod-refused")
+            if failures
+            else answer.conclude("unknown", "It has no pods. `aliquot why -f` tells what one would get."),
+            *answers,
+        ]
+    if (
+        len({pod["metadata"].get("labels", {}).get("pod-template-hash") for pod in pods}) > 1
+        and answers[0].verdict == "wait"
+    ):
+        answers[0].notes.append(
+            "A rolling update starts a new pod before it stops an old one. Set maxSurge: "
+            "0 to free the old one's share first."
+        )
+    return answers
+
+
+def _gone(access: Access, name: str) -> Answer | None:
+    meta = Meta("", access.namespace, name)
+    if not (events := events_of(access, meta)):
+        return None
+    case = Case(f"pod {meta}", Pod(meta, "", True, Counter()), {}, events=events)
+    return explain_gone(case, Answer(case.subject))
+
+
+def _last_applied(raw: Json, claim: Claim) -> dict[str, Claim]:
+    with suppress(KeyError, TypeError, ValueError, AttributeError):  # anyone can write anything there
+        spec = json.loads(raw["metadata"]["annotations"][LAST_APPLIED])["spec"]
+        written = Claim.parse({"metadata": raw["metadata"], "spec": spec.get("spec", spec)})
+        return {claim.meta.name: replace(written, meta=claim.meta)}
+    return {}
+
+
+def _is_untroubled(pod: Json) -> bool:
+    statuses = pod["status"].get("containerStatuses", ())
+    return pod["status"].get("phase") in ("Running", "Succeeded") and not any(
+        one.get("restartCount") for one in statuses
+    )
+
+
+def _likeness(pod: Json) -> str:
+    owners, spec = pod["metadata"].get("ownerReferences"), pod["spec"]
+    if (
+        owners
+        and not spec.get("nodeName")
+        and not any("persistentVolumeClaim" in one for one in spec.get("volumes", ()))
+    ):
+        return json.dumps([owners[0]["uid"], spec.get("resourceClaims"), spec.get("affinity")])
+    return str(pod["metadata"]["uid"])
+
+
+def _selector(selector: Json) -> str:
+    def terms() -> Iterator[str]:
+        yield from (f"{key}={value}" for key, value in selector.get("matchLabels", {}).items())
+        for one in selector.get("matchExpressions", ()):
+            key, values = one["key"], ",".join(one.get("values", ()))
+            forms = {"In": f"{key} in ({values})", "NotIn": f"{key} notin ({values})", "Exists": key}
+            yield forms.get(one["operator"], f"!{key}")
+
+    return ",".join(terms())

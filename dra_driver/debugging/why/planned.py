@@ -1,0 +1,198 @@
+"""`why -f`: what would happen if these manifests were applied, one pod after another. Nothing is stored."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from dra_api.errors import AliquotError
+from dra_api.kube.client import CLAIMS, CLASSES, QUOTAS, TEMPLATES, ApiError, Kind
+from dra_api.objects.allocation import Allocation
+from dra_api.objects.claims import Claim, DeviceClass
+from dra_api.objects.meta import Json
+from dra_api.objects.pods import Pod
+from dra_api.objects.quotas import Quota
+from dra_controller.core.allocation import allocation_json
+from dra_controller.core.demand import concerns_us
+from dra_controller.core.placement import Placement
+from dra_driver.debugging.access import checked_name
+from dra_driver.debugging.why.answer import Answer
+from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.judge import judge_case
+from dra_driver.debugging.why.live import claim_from, lone_claim, missing
+from dra_driver.documents.sources import Source, objects_in, without_nulls
+from dra_driver.workloads import pod_template
+
+MOST_REPLICAS = 1000
+
+
+class Plan:
+    def __init__(self, around: Surroundings, sources: Sequence[Source]) -> None:
+        self._around, self._access = around, around.access
+        self.problems = [source.problem for source in sources if source.problem]
+        self._items: list[tuple[str, Json]] = []
+        self._defined: dict[tuple[str, str, str], Json] = {}
+        self._used: set[tuple[str, str, str]] = set()
+        self._stored: dict[tuple[str, str, str], tuple[Json | None, str]] = {}
+        for source in sources:
+            for root in source.roots:
+                for item in map(without_nulls, objects_in(root.value)):
+                    with self._reading(place := f"{source.name}:{root.line}", item):
+                        self._take(place, item)
+
+    def explain(self) -> list[Answer]:
+        answers: list[Answer] = []
+        for place, item in self._items:
+            with self._reading(place, item):
+                self._overlay(item)
+        for place, item in self._items:
+            with self._reading(place, item):
+                answers += [self._of_workload(item, template)] if (template := pod_template(item)) else []
+        for place, item in self._items:
+            with self._reading(place, item):
+                if item["kind"] in (CLAIMS.kind, TEMPLATES.kind) and _key(item) not in self._used:
+                    answers.append(self._of_unused(item))
+        return answers
+
+    def _take(self, place: str, item: Json) -> None:
+        if "kind" not in item or "apiVersion" not in item:
+            raise AliquotError("it has no kind or no apiVersion")
+        if pod_template(item) or item["kind"] in (
+            CLAIMS.kind,
+            TEMPLATES.kind,
+            CLASSES.kind,
+            QUOTAS.kind,
+            "Pod",
+        ):
+            meta = item["metadata"]
+            name = str(meta.get("name") or meta["generateName"].rstrip("-."))
+            namespace = str(meta.get("namespace") or self._access.namespace)
+            meta.update(name=checked_name(name), namespace=checked_name(namespace), uid=f"{namespace}/{name}")
+            if item["kind"] == "Pod" and not pod_template(item):
+                raise KeyError("spec")
+            if item["apiVersion"].startswith("resource.k8s.io/v1b") or item["apiVersion"].startswith(
+                "resource.k8s.io/v1a"
+            ):
+                raise AliquotError(f"it is {item['apiVersion']}. Write it as {CLAIMS.api_version}")
+            self._items.append((place, item))
+            self._defined[_key(item)] = item
+
+    def _overlay(self, item: Json) -> None:
+        cluster, meta = self._around.picture.cluster, item["metadata"]
+        if item["kind"] == CLASSES.kind:
+            cluster.classes[meta["name"]] = DeviceClass.parse(item)
+        elif item["kind"] == QUOTAS.kind and cluster.fleet.allocator == "controller":
+            self._around.picture.read_quotas(meta["namespace"])
+            cluster.quotas[meta["namespace"]][meta["name"]] = Quota.parse(item)
+
+    def _of_workload(self, item: Json, template: Json) -> Answer:
+        meta, spec = item["metadata"], item["spec"].get("jobTemplate", item)["spec"]
+        replicas = max(1, min(MOST_REPLICAS, int(spec.get("replicas", spec.get("parallelism", 1)))))
+        subject, first = f"{item['kind'].lower()} {meta['namespace']}/{meta['name']}", None
+        for number in range(replicas):
+            case = self._case(subject, meta, template, number)
+            answer, placement = judge_case(self._around, case)
+            if placement:
+                self._assume(case, placement)
+            if answer.verdict != "fits":
+                answer.summary = (
+                    f"Only {number} of its {replicas} pods fit. For the next: " * bool(number)
+                    + answer.summary
+                )
+                return answer
+            first = first or answer
+        assert first
+        first.summary = f"All {replicas} of its pods fit. For the first: " * (replicas > 1) + first.summary
+        return first
+
+    def _case(self, subject: str, meta: Json, template: Json, number: int) -> Case:
+        spec, namespace = copy.deepcopy(template["spec"]), meta["namespace"]
+        for container in (*spec.get("initContainers", ()), *spec["containers"]):
+            resources = container.setdefault("resources", {})
+            resources["requests"] = resources.get("limits", {}) | resources.get("requests", {})
+        spec["nodeSelector"] = {key: str(value) for key, value in spec.get("nodeSelector", {}).items()}
+        raw = {"metadata": meta | {"uid": f"{subject} {number}"}, "spec": spec, "status": {}}
+        case = Case(subject, Pod.parse(raw), raw, exists=False)
+        for use in spec.get("resourceClaims", ()):
+            kind = TEMPLATES if "resourceClaimTemplateName" in use else CLAIMS
+            name = str(use.get("resourceClaimTemplateName") or use["resourceClaimName"])
+            own_name = (
+                f"{meta['name']}-{f'{number}-' if number else ''}{use['name']}" if kind == TEMPLATES else name
+            )
+            self._add_claim(case, kind, namespace, name, own_name)
+        case.pod = replace(
+            case.pod, claims=tuple(one.meta.name for one in case.claims), ready_to_schedule=True
+        )
+        return case
+
+    def _add_claim(self, case: Case, kind: Kind, namespace: str, name: str, own_name: str) -> None:
+        key = (kind.kind, namespace, name)
+        self._used.add(key)
+        if key not in self._stored:
+            self._stored[key] = self._as_stored(kind, key)
+        stored, refusal = self._stored[key]
+        if stored is None:
+            case.obstacle = missing(self._access, kind, namespace, name)
+            return
+
+        def parsed(raw: Json) -> Claim:
+            return Claim.parse(claim_from(raw, own_name) if kind == TEMPLATES else raw)
+
+        claim = parsed(stored)
+        case.claims.append(replace(claim, allocation=self._around.picture.cluster.allocation(claim)))
+        case.templates |= {own_name: name} if kind == TEMPLATES else {}
+        case.as_written |= {own_name: parsed(self._defined[key])} if key in self._defined else {}
+        if refusal:
+            case.obstacle = ("parameters", f"The API server would refuse {kind.kind} {name}: {refusal}")
+
+    def _as_stored(self, kind: Kind, key: tuple[str, str, str]) -> tuple[Json | None, str]:
+        """By a dry run, which shows what the cluster would drop or refuse."""
+        _, namespace, name = key
+        if (written := self._defined.get(key)) is None:
+            return self._access.find(kind, namespace, name), ""
+        try:
+            body = {"metadata": {"generateName": f"{name[:50].rstrip('.-')}-"}, "spec": written["spec"]}
+            stored = self._access.api.create(
+                kind.path(namespace), body, {"dryRun": "All", "fieldValidation": "Strict"}
+            )
+            return written | {"spec": stored["spec"]}, ""
+        except ApiError as error:
+            if not error.refused:
+                raise
+            return written, str(error).rpartition("denied request: ")[2] if error.status in (400, 422) else ""
+
+    def _of_unused(self, item: Json) -> Answer:
+        _, namespace, name = _key(item)
+        case = lone_claim(f"{item['kind'].lower()} {namespace}/{name}", Claim.parse(item | {"spec": {}}))
+        case.claims.clear()
+        self._add_claim(case, TEMPLATES if item["kind"] == TEMPLATES.kind else CLAIMS, namespace, name, name)
+        return judge_case(self._around, case)[0]
+
+    def _assume(self, case: Case, placement: Placement) -> None:
+        cluster = self._around.picture.cluster
+        waiting = [one for one in case.claims if not one.allocation and concerns_us(one, cluster.classes)]
+        for index, claim in enumerate(waiting):
+            picks = [pick for pick in placement.picks if pick.claim == index]
+            cluster.assume(
+                claim.meta,
+                Allocation.parse(allocation_json(claim, placement.node, picks, cluster.classes, "")),
+            )
+        cluster.fleet.set_pod(case.pod.meta.uid, placement.node, case.pod.resources)
+
+    @contextmanager
+    def _reading(self, place: str, item: Json) -> Iterator[None]:
+        """No API server has checked these, so any field may be missing or of the wrong type."""
+        what = f"{place}: this {str(item.get('kind', 'document'))[:60]} can't be read"
+        try:
+            yield
+        except ApiError:
+            raise
+        except AliquotError as error:
+            self.problems.append(f"{what}: {str(error).rstrip('.')}.")
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong form"
+            self.problems.append(f"{what}: {cause}. `kubectl apply --dry-run=server` names it.")
+
+
+def _key(item: Json) -> tuple[str, str, str]:
+    return item["kind"], item["metadata"]["namespace"], item["metadata"]["name"]

@@ -1,0 +1,173 @@
+"""What has become of a pod that has its GPUs: a failed prepare, a refused allocation, or a kill by
+the kernel.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dra_api.amounts import Mebibytes
+from dra_api.objects.events import Event
+from dra_api.objects.meta import Json
+from dra_api.share import InvalidParameters
+from dra_controller.core.demand import concerns_us
+from dra_controller.core.fleet import Fleet
+from dra_controller.core.job import Job
+from dra_controller.core.knobs import Change, with_ask, with_share
+from dra_controller.core.remedies import Remedies, Remedy
+from dra_driver.debugging.installation import is_ready
+from dra_driver.debugging.why.answer import Answer, Verdict
+from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.fixes import worded
+
+STEP_MIB = 128
+_WORTH_TELLING = (
+    "GpuUnhealthy",
+    "GpuProcessUnhooked",
+    "GpuLimitExceeded",
+    "GpuEvicted",
+    "GpuTurnsAwaited",
+    "GpuUnprepared",
+)
+_PHASES: dict[str, Verdict] = {"Running": "running", "Succeeded": "finished", "Failed": "failed"}
+
+
+def explain_bound(around: Surroundings, case: Case, answer: Answer) -> Answer:
+    answer.notes += [event.message for event in case.events if event.reason in _WORTH_TELLING]
+    if not case.pod.started:
+        return _not_started(around, case, answer)
+    kills = list(_host_kills(case.raw_pod))
+    if refusals := [event for event in case.events if event.reason == "GpuOutOfMemory"]:
+        return _refused(around, case, answer, refusals, kills)
+    if kills:
+        return answer.conclude("failed", f"{' '.join(kills)} No GPU allocation was refused.", "host-memory")
+    shares = [one.granted for claim in case.claims if claim.allocation for one in claim.allocation.results]
+    if exits := [text for _, end, text in _ends(case.raw_pod) if end.get("exitCode")]:
+        whole = any(share and share.whole for share in shares) or "no hook" in " ".join(answer.notes)
+        unseen = (
+            "A whole GPU has no hook to record refusals."
+            if whole
+            else "No refused GPU allocation is on record."
+        )
+        return answer.conclude("failed", f"{' '.join(exits)} {unseen} See its log.", "crash")
+    held = f" with {', '.join(map(str, filter(None, shares)))}" if any(shares) else ""
+    status = case.raw_pod.get("status", {})
+    summary = f"It was placed on {case.pod.node}{held}, and no refused GPU allocation is on record."
+    return answer.conclude(
+        _PHASES.get(status.get("phase"), "starting"), f"{summary} {status.get('message', '')}".strip()
+    )
+
+
+def explain_gone(case: Case, answer: Answer) -> Answer:
+    """From its events alone."""
+    answer.notes += ["The pod no longer exists. This is what its events say."]
+    answer.notes += [event.message for event in case.events if event.reason in _WORTH_TELLING]
+    if refusals := [event for event in case.events if event.reason == "GpuOutOfMemory"]:
+        return answer.conclude("failed", _told(refusals), *_causes(refusals))
+    last = case.event("GpuWaiting", "GpuClaimInvalid", "GpuAllocated", "FailedPrepareDynamicResources")
+    return answer.conclude(
+        "finished", f"No refused GPU allocation is on record. Last, {(last or case.events[-1]).message}"
+    )
+
+
+def _not_started(around: Surroundings, case: Case, answer: Answer) -> Answer:
+    node, failed = case.pod.node, case.event("FailedPrepareDynamicResources", "GpuPrepared")
+    plugins = around.installation.plugin_pods(around.access, node)
+    unregistered = plugins is None and failed and "not registered" in failed.message
+    if unregistered or (plugins is not None and not any(map(is_ready, plugins))):
+        summary = f"It has its GPUs on {node}, but Aliquot's plugin is not running there to prepare them."
+        return answer.conclude(
+            "wait", f"{summary} An admin can see why with `aliquot doctor`.", "plugin-down"
+        )
+    if failed and failed.warning:
+        hopeless = "Delete the pod, so that" in failed.message
+        summary = f"It is bound to {node}, where the kubelet says: {failed.message}"
+        return answer.conclude("never" if hopeless else "wait", summary, "prepare-failed")
+    return answer.conclude("starting", f"It has its GPUs on {node}, and the kubelet is starting it.")
+
+
+def _refused(
+    around: Surroundings, case: Case, answer: Answer, refusals: list[Event], kills: list[str]
+) -> Answer:
+    facts = refusals[-1].facts
+    if facts.get("cause") == "share" and around.picture.sees_fleet:
+        _offer_more_memory(around, case, answer, facts)
+    answer.notes += kills
+    answer.causes += ["host-memory"] * bool(kills)
+    if case.raw_pod["status"].get("phase") != "Failed" and not any(
+        end.get("exitCode") for _, end, _ in _ends(case.raw_pod)
+    ):
+        answer.notes.append(
+            "No container has failed. Frameworks often free a cache after a refusal, and go on."
+        )
+    return answer.conclude("failed", _told(refusals), *_causes(refusals))
+
+
+def _offer_more_memory(around: Surroundings, case: Case, answer: Answer, facts: Json) -> None:
+    """Tried on the cluster as it would be without this pod's claims."""
+    picture, cluster = around.picture, around.picture.cluster
+    picture.add(case.pod, case.claims)
+    claims = [claim for claim in case.claims if concerns_us(claim, cluster.classes)]
+    try:
+        job = cluster.job(replace(case.pod, node=""), claims)
+    except InvalidParameters:
+        return
+    fleet = Fleet(cluster.fleet.allocator)
+    for host in cluster.fleet.gpu_hosts():
+        fleet.copy_of(host)
+    fleet.set_holdings({claim.meta.uid: () for claim in claims})
+    needed = -(-(facts["usedMiB"] + facts["sizeMiB"]) // STEP_MIB) * STEP_MIB
+    for claim, index in _places(job, [one.meta.name in facts["claims"] for one in claims], facts["request"]):
+        larger = with_ask(
+            replace(job, ties=()), claim, index, lambda ask: with_share(ask, memory=Mebibytes(needed))
+        )
+        change = Change("set", "memory", f"{needed}Mi", claim, facts["request"])
+        if placement := Remedies(fleet, larger, cluster.selectors).place():
+            answer.fixes.append(worded(Remedy((change,), placement), case, claims, picture))
+            answer.notes.append(
+                f"{needed}Mi covers the allocation that was refused. Later ones may need more."
+            )
+        else:
+            answer.notes.append(f"It needed at least {needed}Mi, for which there is no room now.")
+
+
+def _places(job: Job, concerned: list[bool], request: str) -> Iterator[tuple[int, int]]:
+    for claim, demand in enumerate(job.demands):
+        yield from (
+            (claim, at)
+            for at, asks in enumerate(demand.requests)
+            if concerned[claim] and asks[-1].name == request
+        )
+
+
+def _told(refusals: list[Event]) -> str:
+    return f"It ran out of GPU memory: {' '.join(event.message for event in refusals)}"
+
+
+def _causes(refusals: list[Event]) -> list[str]:
+    return list(dict.fromkeys(f"gpu-memory-{event.facts.get('cause', 'card')}" for event in refusals))
+
+
+def _ends(pod: Json) -> Iterator[tuple[str, Json, str]]:
+    """Each container's latest end: its name, its record, and that in words."""
+    status = pod.get("status", {})
+    for one in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        if end := one.get("state", {}).get("terminated") or one.get("lastState", {}).get("terminated"):
+            yield one["name"], end, f"Container {one['name']} ended with exit code {end.get('exitCode')}."
+
+
+def _host_kills(pod: Json) -> Iterator[str]:
+    containers = {
+        one["name"]: one for one in (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"])
+    }
+    for name, end, _ in _ends(pod):
+        if end.get("reason") == "OOMKilled":
+            limit = containers[name].get("resources", {}).get("limits", {}).get("memory")
+            advice = (
+                f"Raise its resources.limits.memory, now {limit}"
+                if limit
+                else "Give it resources.requests.memory"
+            )
+            yield (
+                f"The kernel killed container {name} for lack of host RAM, not of GPU memory (OOMKilled). "
+                f"{advice}."
+            )

@@ -1,0 +1,199 @@
+"""Why claims are not allocated: by the allocation core where the fleet can be seen, and else from
+the record.
+"""
+
+import time
+from dataclasses import replace
+from itertools import islice
+
+from dra_api.names import DRIVER
+from dra_api.objects.claims import Claim
+from dra_api.objects.meta import seconds_of
+from dra_api.share import InvalidParameters
+from dra_controller.core import wording
+from dra_controller.core.demand import read_demand
+from dra_controller.core.job import Job
+from dra_controller.core.knobs import Change
+from dra_controller.core.placement import Placement
+from dra_controller.core.rejection import NoGpus, NoNode, causes_of, reject
+from dra_controller.core.remedies import Remedies, Remedy
+from dra_driver.debugging.installation import NOT_INSTALLED
+from dra_driver.debugging.why.answer import Answer
+from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.fixes import placed, worded
+from dra_driver.debugging.why.gpus import list_gpus, note_fragmentation
+
+NODES_WITH_WITHHELD = 50
+SILENCE_SECONDS = 10
+
+
+class Waiting:
+    def __init__(self, around: Surroundings, case: Case, claims: list[Claim], answer: Answer) -> None:
+        self._around, self._case, self._claims, self._answer = around, case, claims, answer
+        self._picture, self._cluster = around.picture, around.picture.cluster
+        self.placement: Placement | None = None
+
+    def explain(self) -> Answer:
+        if self._around.installation.state == "absent":
+            return self._answer.conclude("never", NOT_INSTALLED, "not-installed")
+        self._picture.add(self._case.pod, self._case.claims)
+        if problems := self._problems():
+            return self._invalid(problems)
+        if not self._picture.sees_fleet:
+            return self._from_the_record()
+        job = self._cluster.job(self._case.pod, self._claims)
+        remedies = Remedies(
+            self._cluster.fleet, job, self._cluster.selectors, self._around.installation.placement
+        )
+        self.placement = remedies.place()
+        return self._has_room(self.placement) if self.placement else self._no_room(job, remedies)
+
+    def _problems(self) -> list[str]:
+        classes, problems = self._around.classes_for(self._claims), []
+        for claim in self._claims:
+            try:
+                read_demand(claim, classes, self._cluster.selectors)
+            except InvalidParameters as error:
+                problems.append(f"{self._case.source_of(claim)} can't be allocated. {error}")
+        return problems
+
+    def _invalid(self, problems: list[str]) -> Answer:
+        classes = self._around.classes_for(self._claims)
+        changes = [
+            Change("set", "deviceClassName", DRIVER, index, option.name)
+            for index, claim in enumerate(self._claims)
+            for options in claim.requests
+            for option in options
+            if option.class_name not in classes
+        ]
+        if changes and DRIVER in classes:
+            self._try([_in_known_classes(claim, set(classes)) for claim in self._claims], changes)
+        return self._answer.conclude(
+            "never", " ".join(problems), "missing-class" if changes else "parameters"
+        )
+
+    def _try(self, claims: list[Claim], changes: list[Change]) -> None:
+        """Offers the changes as a fix if these claims, which have them, can be placed."""
+        try:
+            job = self._cluster.job(self._case.pod, claims)
+        except InvalidParameters:
+            return
+        if placement := Remedies(self._cluster.fleet, job, self._cluster.selectors).place():
+            self._offer(Remedy(tuple(changes), placement))
+
+    def _offer(self, *remedies: Remedy | None) -> None:
+        self._answer.fixes += [
+            worded(one, self._case, self._claims, self._picture) for one in remedies if one
+        ]
+
+    def _has_room(self, placement: Placement) -> Answer:
+        answer, case, room = self._answer, self._case, f"There is room for it: {placed(placement)}."
+        if trouble := self._around.installation.trouble_with("controller"):
+            return answer.conclude(
+                "wait", f"{trouble} Nothing is allocated until it runs. {room}", "controller-down"
+            )
+        if placement.node in self._around.plugins_down:
+            return answer.conclude("wait", f"{room} {self._plugin_advice([placement.node])}", "plugin-down")
+        if case.pod.refusal:
+            return answer.conclude(
+                "wait", f"{room} But the scheduler refuses the pod: {case.pod.refusal}", "node"
+            )
+        if refused := case.event("GpuAllocationRefused"):
+            return answer.conclude("wait", f"{room} But {refused.message}", "allocation-refused")
+        if released := case.event("GpuReleased"):
+            answer.notes.append(f"Earlier, {released.message}")
+        return answer.conclude("fits", room)
+
+    def _no_room(self, job: Job, remedies: Remedies) -> Answer:
+        answer, cluster = self._answer, self._cluster
+        rejection = reject(cluster.fleet, job, cluster.selectors)
+        closest = rejection.node if isinstance(rejection, NoGpus) else ""
+        eventually = remedies.in_an_empty_cluster(closest)
+        self._try_as_written()
+        ending = remedies.by_ending_claims(eventually.node) if eventually else None
+        self._offer(*remedies.by_loosening(), ending, ending and remedies.by_sharing(ending))
+        self._try_withheld(remedies)
+        list_gpus(self._picture, job, rejection, closest or (eventually.node if eventually else ""), answer)
+        note_fragmentation(self._picture, job, rejection, answer)
+        if down := self._around.plugins_down:
+            answer.causes.append("plugin-down")
+            answer.notes.append(self._plugin_advice(down))
+        if trouble := self._around.installation.trouble_with("controller"):
+            answer.causes.append("controller-down")
+            answer.notes.append(trouble)
+        summary = wording.explain(rejection, [str(claim.meta) for claim in self._claims])
+        may_return = down and isinstance(rejection, NoNode) and not rejection.objections
+        return answer.conclude(
+            "wait" if eventually or may_return else "never", summary, *causes_of(rejection)
+        )
+
+    def _try_as_written(self) -> None:
+        """For amounts that the cluster has dropped."""
+        claims = [self._case.as_written.get(claim.meta.name, claim) for claim in self._claims]
+        changes = [
+            Change("set", key.rpartition("/")[2], amount, index, option.name)
+            for index, claim in enumerate(claims)
+            for options in claim.requests
+            for option in options
+            for key, amount in option.capacity
+        ]
+        if "capacity-dropped" in self._answer.causes:
+            self._try(claims, changes)
+
+    def _try_withheld(self, remedies: Remedies) -> None:
+        for node, withheld in islice(sorted(self._picture.withheld.items()), NODES_WITH_WITHHELD):
+            if remedy := remedies.by_offering(node, [one.gpu for one in withheld if one.gpu]):
+                needed = {change.value for change in remedy.changes}
+                self._answer.causes += sorted({one.cause for one in withheld if one.name in needed})
+                self._offer(remedy)
+                return
+        for node, withheld in islice(sorted(self._picture.withheld.items()), NODES_WITH_WITHHELD):
+            if lost := [one for one in withheld if not one.gpu]:
+                self._answer.causes += [lost[0].cause]
+                self._answer.notes.append(f"On {node}, {lost[0].name} is {lost[0].reason}.")
+                return
+
+    def _plugin_advice(self, nodes: list[str]) -> str:
+        named = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
+        return f"Aliquot's plugin is down on {named}, so no GPU there can be used. Run `aliquot doctor`."
+
+    def _from_the_record(self) -> Answer:
+        answer, case = self._answer, self._case
+        answer.notes.append(
+            "You may not list the cluster's nodes, slices, classes and claims, so no GPUs, "
+            "holders or checked "
+            "fixes are shown. An admin can grant that with the ClusterRole aliquot-viewer."
+        )
+        if not case.exists:
+            return answer.conclude(
+                "unknown", "Its parameters are valid. Whether there is room can't be seen."
+            )
+        if case.pod.refusal:
+            return answer.conclude("wait", f"The scheduler refuses the pod: {case.pod.refusal}", "node")
+        if event := case.event("GpuWaiting", "GpuClaimInvalid", "GpuAllocationRefused"):
+            never = event.facts.get("never") or event.reason == "GpuClaimInvalid"
+            answer.notes.append(
+                f"This is what the controller recorded {max(0, time.time() - event.last):.0f} s ago."
+            )
+            return answer.conclude(
+                "never" if never else "wait", event.message, *event.facts.get("causes", ["parameters"])
+            )
+        if time.time() - seconds_of(case.pod.meta.created) < SILENCE_SECONDS:
+            return answer.conclude(
+                "starting", "The controller has not come to it yet. Ask again in a moment."
+            )
+        return answer.conclude(
+            "wait",
+            "Aliquot's controller has recorded nothing of it, so it may be down, "
+            "unless kube-scheduler allocates "
+            "here. Ask an admin to run `aliquot doctor`.",
+            "controller-down",
+        )
+
+
+def _in_known_classes(claim: Claim, known: set[str]) -> Claim:
+    requests = tuple(
+        tuple(one if one.class_name in known else replace(one, class_name=DRIVER) for one in options)
+        for options in claim.requests
+    )
+    return replace(claim, requests=requests)

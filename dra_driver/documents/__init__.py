@@ -1,0 +1,1 @@
+"""Reads users' manifests as kubectl would, and edits their text in place."""

@@ -1,0 +1,143 @@
+"""YAML as a tree that knows where each node stands in the text, aliases included, which PyYAML's own
+does not.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import yaml
+
+MAX_DEPTH = 100
+MAX_ALIASED_NODES = 1_000_000  # in one file
+MERGE = "<<"
+_LINE_END = re.compile("\r\n|[\n\r\x85\u2028\u2029]")
+_TYPED = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "null")}
+_Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class Unreadable(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+@dataclass(slots=True)
+class Node:
+    kind: Literal["scalar", "sequence", "mapping", "alias"]
+    start: int
+    end: int  # of its last value, so without the comments that follow
+    line: int
+    column: int
+    value: Any = None  # aliases and merges resolved
+    children: list["Node"] = field(default_factory=list)  # a mapping's alternate between key and value
+    block: bool = False
+    anchor: str | None = None  # that it defines, or that an alias refers to
+    size: int = 1
+
+
+def parse(text: str) -> Iterator[Node]:
+    """Each document's root. Raises Unreadable."""
+    reader = _Reader(text)
+    try:
+        while event := reader.loader.get_event():
+            if isinstance(event, yaml.DocumentStartEvent):
+                reader.anchors.clear()
+                yield reader.node(reader.loader.get_event(), 0)
+    except yaml.MarkedYAMLError as error:
+        # An unclosed quote or bracket is noticed only at the end, and the fault is where it opened.
+        at_end = error.problem_mark and error.problem_mark.line >= len(reader.lines) - 1
+        mark = error.context_mark if at_end and error.context_mark else error.problem_mark
+        problem = " ".join(filter(None, (error.problem, error.context)))
+        raise Unreadable(mark.line + 1 if mark else 1, f"not valid YAML: {problem}") from error
+    except yaml.reader.ReaderError as error:
+        line = text.encode()[: error.position].count(b"\n") + 1
+        raise Unreadable(line, f"not valid YAML: {error.reason}") from error
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self.loader, self.anchors = _Loader(text), dict[str, Node]()
+        self.lines = [0, *(match.end() for match in _LINE_END.finditer(text))]
+        self._text, self._aliased = text, 0
+        self._resolved: dict[str, Any] = {}
+
+    def node(self, event: Any, depth: int) -> Node:
+        mark = event.start_mark
+        place = (self._offset(mark), self._offset(event.end_mark), mark.line + 1, mark.column)
+        if depth > MAX_DEPTH:
+            raise Unreadable(mark.line + 1, f"it is nested more than {MAX_DEPTH} deep")
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(Node("alias", *place, anchor=event.anchor))
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node("scalar", *place, self._scalar(event), anchor=event.anchor)
+            if event.style in ("|", ">"):  # it ends after its last line's break
+                node.end = node.start + len(self._text[node.start : node.end].rstrip())
+        else:
+            kind: Any = "mapping" if isinstance(event, yaml.MappingStartEvent) else "sequence"
+            node = Node(kind, *place, block=not event.flow_style, anchor=event.anchor)
+            while not isinstance(event := self.loader.get_event(), yaml.CollectionEndEvent):
+                node.children.append(self.node(event, depth + 1))
+            node.end = node.children[-1].end if node.block else self._offset(event.end_mark)
+            node.size += sum(child.size for child in node.children)
+            node.value = _mapping(node) if kind == "mapping" else [child.value for child in node.children]
+        if node.anchor:
+            self.anchors[node.anchor] = node
+        return node
+
+    def _alias(self, node: Node) -> Node:
+        if node.anchor not in self.anchors:
+            raise Unreadable(
+                node.line, f"not valid YAML: *{node.anchor} has no anchor before it in this document"
+            )
+        node.value, node.size = self.anchors[node.anchor].value, self.anchors[node.anchor].size
+        self._aliased += node.size
+        if self._aliased > MAX_ALIASED_NODES:
+            raise Unreadable(
+                node.line, f"its aliases stand for more than {MAX_ALIASED_NODES:,} values. Split it"
+            )
+        return node
+
+    def _scalar(self, event: Any) -> Any:
+        """Dates stay text, as they do for kubectl."""
+        if not event.implicit[0] and event.tag not in _TYPED:
+            return event.value
+        if event.tag or event.value not in self._resolved:
+            tag = event.tag or self.loader.resolve(yaml.ScalarNode, event.value, (True, False))
+            try:
+                typed = tag in _TYPED and ":" not in event.value  # nor is 1:30 a number
+                construct = self.loader.yaml_constructors.get(tag)
+                value = construct(self.loader, yaml.ScalarNode(tag, event.value)) if typed else event.value
+            except (ValueError, KeyError, IndexError):
+                value = event.value
+            if event.tag:
+                return value
+            self._resolved[event.value] = value
+        return self._resolved[event.value]
+
+    def _offset(self, mark: Any) -> int:
+        return min(len(self._text), self.lines[min(mark.line, len(self.lines) - 1)] + int(mark.column))
+
+
+def key_of(node: Node) -> str:
+    return node.value if isinstance(node.value, str) else str(node.value).lower()
+
+
+def _mapping(node: Node) -> dict[str, Any]:
+    """Of two equal keys the last counts, as it does for kubectl."""
+    merged: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key, value in zip(node.children[::2], node.children[1::2], strict=True):
+        if key.kind in ("mapping", "sequence"):
+            raise Unreadable(
+                key.line, "a key is not text. If this is a Helm template, run `helm template` first"
+            )
+        if key.value != MERGE:
+            own[key_of(key)] = value.value
+            continue
+        for source in reversed(value.value) if isinstance(value.value, list) else [value.value]:
+            if not isinstance(source, dict):
+                raise Unreadable(key.line, "not valid YAML: << can merge only mappings")
+            merged |= source
+    return merged | own

@@ -1,0 +1,53 @@
+"""A read-only API server over objects in memory, for the commands that only read."""
+
+from dra_api.kube.client import ApiError
+from dra_driver.debugging.access import Access
+
+_PLURALS = {"DeviceClass": "deviceclasses"}
+
+
+class StoredApi:
+    def __init__(self, objects, pages=None):
+        self._by_plural, self._pages = {}, pages or {}
+        for raw in objects:
+            plural = _PLURALS.get(raw["kind"], f"{raw['kind'].lower()}s")
+            self._by_plural.setdefault(plural, []).append({"status": {}} | raw)
+
+    def items(self, path, query=None):
+        *scope, plural = path.split("/")
+        terms = [term.partition("=") for term in (query or {}).get("fieldSelector", "").split(",") if term]
+        terms += [("metadata.namespace", "=", scope[-1])] * (scope[-2] == "namespaces")
+        return iter(
+            [
+                raw
+                for raw in self._by_plural.get(plural, ())
+                if all(_holds(raw, key, value) for key, _, value in terms)
+            ]
+        )
+
+    def get(self, path):
+        collection, _, name = path.rpartition("/")
+        for raw in self.items(collection, {"fieldSelector": f"metadata.name={name}"}):
+            return raw
+        raise ApiError(404, "not found")
+
+    def create(self, path, body, query):
+        raise ApiError(403, "forbidden")
+
+    def text(self, path, timeout):
+        return self._pages[path.split("/")[6].partition(":")[0]]
+
+
+def _holds(raw, key, wanted):
+    for part in key.rstrip("!").split("."):
+        raw = raw.get(part, {})
+    return (raw == wanted) != key.endswith("!")
+
+
+def plugin_daemon_set():
+    spec = {"template": {"spec": {"containers": [{"args": ["plugin"]}]}}}
+    return {"kind": "DaemonSet", "metadata": {"name": "aliquot-plugin", "namespace": "aliquot"}, "spec": spec}
+
+
+def access_to(world, *more, pages=None):
+    return Access(StoredApi([*world.stored.values(), plugin_daemon_set(), *more], pages), "ml")

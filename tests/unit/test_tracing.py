@@ -1,0 +1,43 @@
+"""Export is set up once for a process, so each test has its own."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+PROGRAM = """
+import json, time
+from opentelemetry import trace
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from dra_driver.telemetry import running_daemon
+from tests.support.world import World
+
+with running_daemon("test"):
+    trace.get_tracer_provider().add_span_processor(SimpleSpanProcessor(kept := InMemorySpanExporter()))
+    world = World("RTX2060")
+    world.submit("base", memory="3Gi")
+    world.submit("job", memory="4Gi")
+    for turn in range(40):  # the reason changes each time
+        world.submit(f"other-{turn}", memory=f"{200 + turn}Mi")
+        world.end(f"other-{turn - 1}") if turn else None
+        world.settle(6)
+    world.end("base")
+    own = [span for span in kept.get_finished_spans() if span.attributes["aliquot.claim.name"] == "job"]
+    print(json.dumps([world.where("job"), [[span.name, span.status.is_ok] for span in own]]))
+"""
+
+
+def test_spans_are_bounded_and_a_collector_that_never_answers_holds_nothing_up():
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",
+            "OTEL_BSP_SCHEDULE_DELAY": "1",
+        }
+        output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | variables)
+    where, spans = json.loads(output)
+    assert where == "node-0 gpu-0"
+    assert (spans.count(["attempt", False]), spans.count(["wait", True]), len(spans)) == (10, 10, 21)
+    assert spans[-1] == ["attempt", True]
