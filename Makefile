@@ -27,6 +27,7 @@ test-gpu: install
 bench: install
 	$(BIN)/python -m benchmarks.hook $(if $(PRELOAD),--compare $(PRELOAD))
 	$(BIN)/python -m benchmarks.decisions
+	$(BIN)/python -m benchmarks.convert
 
 # Starts sandboxes, so it needs root.
 bench-cluster: install

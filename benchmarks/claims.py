@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dra_api.names import DRIVER, Allocator
 from dra_api.objects.meta import Json
-from dra_driver.manifests import share_config
+from dra_api.share import share_config
 from dra_hook.simulator import MODELS
 
 MODEL = "A100"

@@ -2,13 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from dra_api.names import DRIVER, PARAMETERS_VERSION
+from dra_api.names import DRIVER
 from dra_api.objects.meta import Json
-
-
-def share_config(share: Mapping[str, object]) -> Json:
-    parameters = {"apiVersion": PARAMETERS_VERSION, "kind": "GpuShare", **share}
-    return {"opaque": {"driver": DRIVER, "parameters": parameters}}
+from dra_api.share import share_config
 
 
 def claim_template(name: str, share: Mapping[str, object]) -> Json:

@@ -43,6 +43,11 @@ Memory = Mebibytes | Percent
 ALL_MEMORY = Percent(Fraction(100))
 
 
+def canonical(mib: int) -> str:
+    """As the API server would rewrite it."""
+    return f"{mib // 1024}Gi" if mib and mib % 1024 == 0 else f"{mib}Mi"
+
+
 def shown(value: object) -> str:
     """A user's value as they would have written it, on one short line."""
     text = json.dumps(value, default=str)

@@ -5,6 +5,7 @@ from typing import Literal
 Allocator = Literal["controller", "scheduler"]
 
 DRIVER = "gpu.aliquot.dev"
+MIG_CLASS = "mig.aliquot.dev"
 PARAMETERS_VERSION = "aliquot.dev/v1"
 
 # With this finalizer, kube-controller-manager clears an allocation when its last pod goes.

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from dra_api.errors import AliquotError
 
 
-class _Server(ThreadingHTTPServer):
+class HttpServer(ThreadingHTTPServer):
     address_family = AF_INET6 if has_dualstack_ipv6() else AF_INET
 
     def server_bind(self) -> None:
@@ -50,7 +50,7 @@ def serving_probes(
         yield
         return
     try:
-        server = _Server(("", port), Handler)
+        server = HttpServer(("", port), Handler)
     except OSError as error:
         raise AliquotError(
             f"can't serve probes on port {port}: {error.strerror}. Choose another --port."

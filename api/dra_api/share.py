@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from dra_api.amounts import ALL_CORES, ALL_MEMORY, Memory, parse_cores, parse_memory, shown
 from dra_api.errors import AliquotError
 from dra_api.fit import Need
-from dra_api.names import PARAMETERS_VERSION
+from dra_api.names import DRIVER, PARAMETERS_VERSION
 
 Priority = Literal["normal", "high"]
 Placement = Literal["binpack", "spread"]
@@ -65,6 +65,11 @@ class GpuShare(BaseModel):
 
     def over(self, earlier: "GpuShare") -> "GpuShare":
         return earlier.model_copy(update={name: value for name, value in self if value is not None})
+
+
+def share_config(fields: Mapping[str, object]) -> dict[str, Any]:
+    """An entry for a claim's or a class's `config`."""
+    return {"opaque": {"driver": DRIVER, "parameters": {**_HEADER, **fields}}}
 
 
 def parse_share(parameters: object, path: str) -> GpuShare:

@@ -32,6 +32,25 @@ unifiedMemory: ""
 # Evict a pod that NVML shows past its memory limit. It is reported either way.
 evictOverLimit: false
 
+# A webhook that translates pods which ask for nvidia.com/gpu and the like. It acts only on namespaces and pods
+# labelled aliquot.dev/compat=true, and runs where the controller does.
+compat:
+  enabled: false
+  replicas: 2
+  # For pods that were written for GPUs time-sliced this many ways: a bare count then gets that part of the memory.
+  timeSlices: 1
+  # These are as in HAMi's configuration. defaultMemory is in MiB, and 0 means all.
+  defaultCount: 1
+  defaultMemory: 0
+  defaultCores: 0
+  memoryFactor: 1
+  resourceNames:
+    count: nvidia.com/gpu
+    memory: nvidia.com/gpumem
+    memoryPercentage: nvidia.com/gpumem-percentage
+    cores: nvidia.com/gpucores
+    priority: nvidia.com/priority
+
 # These need the Prometheus Operator, and Grafana's dashboard sidecar.
 monitoring:
   podMonitor: false
@@ -43,7 +62,7 @@ monitoring:
 driverRoot: ""
 kubeletDir: /var/lib/kubelet
 
-# Environment variables for both daemons, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+# Environment variables for the daemons, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
 
 controller:

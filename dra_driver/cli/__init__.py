@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 from dra_api.errors import AliquotError
 from dra_driver.cli import completion, daemons, debugging
-from dra_driver.cli.options import Context, Kubeconfig, respelled
+from dra_driver.cli.daemons import AllocatorChoice
+from dra_driver.cli.options import Context, Files, Kubeconfig, respelled
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 sandbox = typer.Typer(
@@ -82,6 +83,48 @@ def uncordon(node: NodeName, gpu: GpuName, kubeconfig: Kubeconfig = None, contex
     from dra_driver.commands.cordon import set_cordon
 
     set_cordon(Api.connect(kubeconfig, context), node, gpu, cordoned=False)
+
+
+@app.command()
+def convert(
+    files: Files = None,
+    diff: Annotated[bool, Option("--diff", help="Print the change, not the result.")] = False,
+    allocator: Annotated[AllocatorChoice, Option(help="The chart's.")] = AllocatorChoice.controller,
+    time_slices: Annotated[
+        int, Option(min=1, max=100, metavar="K", help="A bare count was for GPUs time-sliced K ways.")
+    ] = 1,
+    resource_names: Annotated[
+        list[str] | None,
+        Option(
+            "--resource-name",
+            metavar="ROLE=NAME",
+            help="For count, memory, memoryPercentage, cores or priority.",
+        ),
+    ] = None,
+    default_count: Annotated[int, Option(min=1, help="HAMi's defaultGPUNum.")] = 1,
+    default_memory: Annotated[int, Option(min=0, help="HAMi's defaultMemory, in MiB.")] = 0,
+    default_cores: Annotated[int, Option(min=0, max=100, help="HAMi's defaultCores.")] = 0,
+    memory_factor: Annotated[int, Option(min=1, help="HAMi's memoryFactor.")] = 1,
+) -> None:
+    """Rewrite HAMi and device-plugin manifests, to standard output.
+
+    With no -f it reads standard input. It exits with 1 if it had to leave something as it was.
+    """
+    from dra_controller.compat.settings import read_settings
+    from dra_driver.commands.convert import run_convert
+
+    values = {
+        "allocator": allocator.value,
+        "resourceNames": dict(one.partition("=")[::2] for one in resource_names or ()),
+        "timeSlices": time_slices,
+        "defaultCount": default_count,
+        "defaultMemory": default_memory,
+        "defaultCores": default_cores,
+        "memoryFactor": memory_factor,
+    }
+    if not files and sys.stdin.isatty():
+        raise AliquotError("name a file or a folder with -f, or pipe manifests in.")
+    raise typer.Exit(run_convert(files or ["-"], read_settings(values), diff))
 
 
 @app.command(hidden=True)

@@ -70,3 +70,25 @@ def plugin(
     )
     with running_daemon("aliquot-plugin") as stop:
         Plugin(Api.connect(kubeconfig, context), settings).run(port, stop)
+
+
+@commands.command(hidden=True)
+def webhook(
+    namespace: str = "aliquot",
+    settings: str = "{}",
+    port: Port = 8080,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Run the daemon that translates pods at admission."""
+    import json
+
+    from dra_api.kube.client import Api
+    from dra_controller.compat.settings import read_settings
+    from dra_controller.webhook.daemon import run_webhook
+    from dra_driver.telemetry import running_daemon
+
+    with running_daemon("aliquot-webhook") as stop:
+        run_webhook(
+            Api.connect(kubeconfig, context), namespace, read_settings(json.loads(settings)), port, stop
+        )

@@ -10,16 +10,16 @@ from rich.text import Text
 
 from dra_api.errors import AliquotError
 from dra_api.kube.client import CLAIMS, NODES, PODS, ApiError, Kind
-from dra_api.names import DRIVER
+from dra_api.names import DRIVER, MIG_CLASS
 from dra_api.objects.meta import Json
 from dra_api.objects.node_selector import only_node
+from dra_api.share import share_config
 from dra_controller.core.fleet import Card
 from dra_driver.console import messages, plain, print_json, results, table
 from dra_driver.debugging.access import Access
 from dra_driver.debugging.installation import NOT_INSTALLED
 from dra_driver.debugging.why.case import Surroundings
 from dra_driver.debugging.why.live import explain_pods
-from dra_driver.manifests import share_config
 from dra_driver.polling import poll
 
 MEMORY_MIB, CORES = 2048, 30
@@ -158,7 +158,7 @@ class _Run:
 
     def _claim(self, name: str, card: Card, share: Json) -> Json:
         request: Json = {
-            "deviceClassName": "mig.aliquot.dev" if card.gpu.attribute("type") == "mig" else DRIVER,
+            "deviceClassName": MIG_CLASS if card.gpu.attribute("type") == "mig" else DRIVER,
             "selectors": [
                 {"cel": {"expression": f'device.attributes["{DRIVER}"].uuid == "{card.gpu.uuid}"'}}
             ],

@@ -38,6 +38,7 @@ class Options:
     api_nodes: int = 0
     feature_gates: str = ""
     values: Sequence[str] = ()  # for helm's --set
+    nvidia_smi: Path | None = None  # NVIDIA's own, to be part of the simulated driver
 
 
 def chart_path() -> Path:
@@ -67,7 +68,7 @@ def up(sandbox: Sandbox, options: Options) -> None:
     with _sole_starter(sandbox):
         try:
             _create_folder(sandbox, programs)
-            gpus = create_node(sandbox.folder / "gpus", models)
+            gpus = create_node(sandbox.folder / "gpus", models, nvidia_smi=options.nvidia_smi)
             messages.print("Starting etcd, Kubernetes and containerd")
             _start(sandbox, programs, gpus, options.feature_gates)
             archive = images.write_archive(sandbox.folder / "images.tar", images.image_layers(sandbox.folder))

@@ -145,8 +145,15 @@ def simulated_gpus(node_name: str, models: Sequence[Model]) -> Iterator[Simulate
             yield SimulatedGpu(name, minor, bus, instance, number)
 
 
-def create_node(folder: Path, models: Sequence[Model], behaviour: Behaviour | None = None) -> SimulatedNode:
+def create_node(
+    folder: Path, models: Sequence[Model], behaviour: Behaviour | None = None, nvidia_smi: Path | None = None
+) -> SimulatedNode:
     behaviour = behaviour or Behaviour()
+    if nvidia_smi:  # it runs only on the driver of its own version
+        versions = re.findall(rb"\0(5\d\d\.\d+(?:\.\d+)?)\0", nvidia_smi.read_bytes())
+        behaviour = replace(behaviour, driver_version=versions[0].decode())
+        (folder / "driver/usr/bin").mkdir(parents=True)
+        shutil.copy(nvidia_smi, folder / "driver/usr/bin")
     node = SimulatedNode(folder, tuple(simulated_gpus("gpu-node", models)))
     node.library_dir.mkdir(parents=True)
     for stem in ("libcuda.so", "libnvidia-ml.so"):

@@ -1,12 +1,16 @@
 """Both allocators with the DRA gates that Kubernetes 1.36 has on, and the switch between them."""
 
+import json
+
 import pytest
 
 from dra_api.kube.client import CLAIMS, ApiError
 from dra_api.names import DRIVER
 from dra_driver.sandbox import lifecycle
+from dra_driver.sandbox.images import WORKLOAD_IMAGE
 from dra_driver.sandbox.state import NODE
 from tests.support.cluster import GATES_OF_1_36, running_cluster
+from tests.support.commands import aliquot
 from tests.support.compiler import ROOT
 from tests.support.objects import ATTRIBUTES, claim, first_available, option, pod, request
 from tests.support.waiting import eventually
@@ -81,6 +85,19 @@ def test_admission_refuses_what_the_scheduler_cant_do(space, refused, advice):
         space.create(refused)
     assert advice in str(caught.value)
     assert space.all(CLAIMS) == []
+
+
+def test_kube_scheduler_allocates_what_convert_writes_for_it(space):
+    limits = {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 1024, "nvidia.com/gpucores": 20}
+    item = pod("job") | {
+        "spec": {"containers": [{"name": "main", "image": WORKLOAD_IMAGE, "resources": {"limits": limits}}]}
+    }
+    space.kubectl(
+        "apply",
+        "--filename=-",
+        stdin=aliquot("convert", "--allocator=scheduler", input=json.dumps(item)).stdout,
+    )
+    assert (space.output("job")["gpus"], space.output("job")["cuda_total_mib"]) == (2, 1024)
 
 
 def test_the_way_back_to_the_controller(cluster, space):

@@ -51,8 +51,7 @@ def test_the_simulator_gives_each_variant_from_the_version_that_the_real_driver_
 
 def test_real_nvidia_smi_shows_the_share(simulate):
     smi = downloads.real_nvidia_smi()
-    version = re.search(rb"\0(5\d\d\.\d+(\.\d+)?)\0", smi.read_bytes())[1].decode()
-    machine = simulate(driver_version=version)
+    machine = simulate(nvidia_smi=smi)
     share = machine.share(1024)
     share.start().allocate(100)
 

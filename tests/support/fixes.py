@@ -3,7 +3,7 @@
 import copy
 import re
 
-from dra_driver.manifests import share_config
+from dra_api.share import share_config
 
 ON_OWN_OBJECTS = ("set", "remove", "tolerate")
 

@@ -74,12 +74,12 @@ class Share:
 
 
 class Machine:
-    def __init__(self, folder, gpus=None, **behaviour):
+    def __init__(self, folder, gpus=None, nvidia_smi=None, **behaviour):
         """With no `gpus`, it is this machine's own first card."""
         self.folder, self.simulated, self._agents = folder, gpus is not None, []
         self.environment = dict(os.environ)
         if gpus:
-            self.node = create_node(folder, parse_gpus(gpus), Behaviour(**behaviour))
+            self.node = create_node(folder, parse_gpus(gpus), Behaviour(**behaviour), nvidia_smi)
             self.environment |= self.node.environment()
             self.environment.pop("CUDA_VISIBLE_DEVICES", None)
             self.uuids = [gpu.uuid for gpu in self.node.gpus]

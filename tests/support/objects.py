@@ -1,7 +1,7 @@
 """Kubernetes objects for tests, as JSON."""
 
 from dra_api.names import ALLOCATOR_SELECTOR, DRIVER
-from dra_driver.manifests import share_config
+from dra_api.share import share_config
 from dra_driver.sandbox.images import WORKLOAD_IMAGE
 
 ATTRIBUTES = f'device.attributes["{DRIVER}"]'

@@ -16,7 +16,7 @@ from dra_api.errors import AliquotError
 from dra_api.kube.client import ApiError
 from dra_api.kubelet import dra_pb2
 from dra_api.objects.claims import Claim
-from dra_driver.manifests import share_config
+from dra_api.share import share_config
 from dra_driver.sandbox.api_nodes import simulated_cards
 from dra_hook.governor import Governor
 from dra_hook.share import read_limits

@@ -131,8 +131,8 @@ class Api:
             )
             return answer
 
-    def delete(self, path: str, uid: str) -> None:
-        self._json("DELETE", path, {"preconditions": {"uid": uid}})
+    def delete(self, path: str, uid: str, version: str | None = None) -> None:
+        self._json("DELETE", path, {"preconditions": {"uid": uid, "resourceVersion": version}})
 
     def evict(self, pod: Meta) -> None:
         options = {"preconditions": {"uid": pod.uid}}

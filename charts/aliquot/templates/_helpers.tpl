@@ -11,9 +11,9 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/part-of: aliquot
 {{- end }}
 
-{{/* Takes the root and the component's name. */}}
+{{/* Takes the root, the component's name, and its values unless they stand under that name. */}}
 {{- define "aliquot.pod" -}}
-{{- $values := get .root.Values .component -}}
+{{- $values := .values | default (get .root.Values .component) -}}
 serviceAccountName: aliquot-{{ .component }}
 priorityClassName: {{ $values.priorityClassName | quote }}
 imagePullSecrets: {{ toJson .root.Values.imagePullSecrets }}
@@ -47,7 +47,7 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- define "aliquot.container" -}}
 name: {{ .component }}
 {{ include "aliquot.image" .root }}
-resources: {{ toJson (get .root.Values .component).resources }}
+resources: {{ toJson (.values | default (get .root.Values .component)).resources }}
 terminationMessagePolicy: FallbackToLogsOnError
 ports:
   - {name: http, containerPort: 8080}
@@ -99,4 +99,27 @@ metadata:
 spec:
   policyName: {{ .name }}
   validationActions: [Deny]
+{{- end }}
+
+{{- define "aliquot.spread" -}}
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "aliquot.selector" . | nindent 8 }}
+{{- end }}
+
+{{- define "aliquot.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: aliquot-{{ .component }}
+  namespace: {{ .root.Release.Namespace }}
+  labels: {{- include "aliquot.labels" .root | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "aliquot.selector" .component | nindent 6 }}
 {{- end }}

@@ -19,12 +19,7 @@ spec:
         {{- include "aliquot.labels" . | nindent 8 }}
     spec:
       {{- include "aliquot.pod" $part | nindent 6 }}
-      topologySpreadConstraints:
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: {{- include "aliquot.selector" "controller" | nindent 14 }}
+      {{- include "aliquot.spread" "controller" | nindent 6 }}
       {{- include "aliquot.restrictedPod" . | nindent 6 }}
       containers:
         - {{- include "aliquot.container" $part | nindent 10 }}
@@ -42,15 +37,5 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: aliquot-controller
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "aliquot.labels" . | nindent 4 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "aliquot.selector" "controller" | nindent 6 }}
+{{ include "aliquot.disruptionBudget" $part }}
 {{- end }}

@@ -144,7 +144,7 @@ class _Reader:
             try:
                 if name not in ("memory", "cores"):
                     raise ValueError("a GPU has no such capacity. Ask for memory or cores")
-                amount = _memory(text) if name == "memory" else parse_cores(text)
+                amount = capacity_memory(text) if name == "memory" else parse_cores(text)
                 if getattr(share, name) not in (None, amount):
                     raise ValueError(
                         f"{text} differs from the GpuShare's {getattr(share, name)}. Keep one of them"
@@ -155,7 +155,7 @@ class _Reader:
         return share
 
 
-def _memory(text: str) -> Mebibytes:
+def capacity_memory(text: str) -> Mebibytes:
     """The API server has rewritten it as a quantity, so a plain number is bytes."""
     if quantity(text) < 1 << 20:
         parse_memory(text)  # for its advice on the likely unit

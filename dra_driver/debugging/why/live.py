@@ -13,12 +13,12 @@ from dra_api.objects.claims import Claim
 from dra_api.objects.events import Event
 from dra_api.objects.meta import Json, Meta
 from dra_api.objects.pods import Pod
+from dra_api.objects.workloads import CONTROLLERS
 from dra_driver.debugging.access import Access, checked_name, likely
 from dra_driver.debugging.why.answer import Answer
 from dra_driver.debugging.why.case import Case, Surroundings
 from dra_driver.debugging.why.judge import judge_case
 from dra_driver.debugging.why.running import explain_gone
-from dra_driver.workloads import CONTROLLERS
 
 KINDS = {PODS: "po", CLAIMS: "claim", **CONTROLLERS}
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

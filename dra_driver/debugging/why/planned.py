@@ -12,6 +12,7 @@ from dra_api.objects.claims import Claim, DeviceClass
 from dra_api.objects.meta import Json
 from dra_api.objects.pods import Pod
 from dra_api.objects.quotas import Quota
+from dra_api.objects.workloads import pod_template
 from dra_controller.core.allocation import allocation_json
 from dra_controller.core.demand import concerns_us
 from dra_controller.core.placement import Placement
@@ -21,7 +22,6 @@ from dra_driver.debugging.why.case import Case, Surroundings
 from dra_driver.debugging.why.judge import judge_case
 from dra_driver.debugging.why.live import claim_from, lone_claim, missing
 from dra_driver.documents.sources import Source, objects_in, without_nulls
-from dra_driver.workloads import pod_template
 
 MOST_REPLICAS = 1000
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from itertools import count
 
-from dra_api.amounts import ALL_CORES, MIN_MEMORY_MIB
+from dra_api.amounts import ALL_CORES, MIN_MEMORY_MIB, canonical
 from dra_api.names import DRIVER, Allocator
 from dra_api.objects.meta import Json
 from dra_kubelet_plugin.hardware.discovery import Card
@@ -49,12 +49,12 @@ def device(name: str, card: Card, allocator: str) -> Json:
         **{key: {"version": _semver(value)} for key, value in versions.items()},
         **{key: {"int": value} for key, value in numbers.items() if value is not None},
     }
-    memory: Json = {"value": _quantity(card.memory_mib)}
+    memory: Json = {"value": canonical(card.memory_mib)}
     cores: Json = {"value": str(ALL_CORES)}
     described: Json = {"name": name, "attributes": attributes, "capacity": {"memory": memory, "cores": cores}}
     if allocator == "scheduler":
         described["allowMultipleAllocations"] = True
-        steps = {"min": _quantity(MIN_MEMORY_MIB), "step": "1Mi"}
+        steps = {"min": canonical(MIN_MEMORY_MIB), "step": "1Mi"}
         memory["requestPolicy"] = {"default": memory["value"], "validRange": steps}
         # Without a default, a claim that names only memory would take all of the cores.
         valid = {"validValues": ["0"]} if card.instance else {"validRange": {"min": "0", "step": "1"}}
@@ -92,8 +92,3 @@ def describe_withheld(
 def _semver(version: str) -> str:
     """580.65.06 becomes 580.65.6, as the API allows no leading zero."""
     return ".".join(str(int(part)) for part in [*version.split("."), "0", "0"][:3])
-
-
-def _quantity(mib: int) -> str:
-    """As the API server would rewrite it, so that a slice reads back the same."""
-    return f"{mib // 1024}Gi" if mib % 1024 == 0 else f"{mib}Mi"

@@ -1,0 +1,1 @@
+"""The admission webhook, which translates the GPU pods that operators create."""
