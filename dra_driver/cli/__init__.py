@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import gc
+import io
 import signal
 import sys
 from typing import Annotated
@@ -168,11 +170,16 @@ def down() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have every character
+        sys.stdout.reconfigure(errors="replace")
+    words = respelled(sys.argv[1:])
+    if words[:1] in (["why"], ["trace"], ["report"], ["doctor"], ["convert"]):
+        gc.disable()  # they soon end, and looking for cycles would take much of their time on a large input
     for ending in (signal.SIGTERM, signal.SIGHUP):  # so that whatever was started is cleaned up
         if signal.getsignal(ending) == signal.SIG_DFL:
             signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
-        app(respelled(sys.argv[1:]))
+        app(words)
     except (AliquotError, OSError) as error:
         from dra_driver.console import plain
 

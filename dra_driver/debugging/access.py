@@ -9,6 +9,7 @@ from dra_api.kube.client import EVENTS, NAMESPACES, Api, ApiError, Kind, default
 from dra_api.objects.events import Event
 from dra_api.objects.meta import Json
 
+LIST_SECONDS = 60
 PROXY_SECONDS = 3  # a firewall may keep the API server from the daemons
 
 
@@ -37,7 +38,8 @@ class Access:
     def visible(self, kind: Kind, namespace: str = "", **query: str) -> list[Json] | None:
         """None if it is forbidden, or the cluster has no such kind."""
         try:
-            return list(self.api.items(kind.path(namespace), query))
+            # Without pages, the API server answers in one pass over its cache.
+            return self.api.get(kind.path(namespace), query, LIST_SECONDS)["items"] or []
         except ApiError as error:
             if error.status not in (403, 404):
                 raise

@@ -5,7 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from dra_api.kube.client import CLAIMS, CLASSES, NODES, PODS, QUOTAS, SLICES, VOLUME_CLAIMS, VOLUMES
+from dra_api.kube.client import CLAIMS, NODES, PODS, QUOTAS, SLICES, VOLUME_CLAIMS, VOLUMES
 from dra_api.names import DRIVER
 from dra_api.objects.claims import Claim, DeviceClass
 from dra_api.objects.meta import Json, Meta
@@ -34,28 +34,30 @@ class Picture:
     and pod.
     """
 
-    def __init__(self, access: Access, installation: Installation, *, by_name: bool = False) -> None:
+    def __init__(
+        self,
+        access: Access,
+        installation: Installation,
+        classes: dict[str, DeviceClass] | None,
+        *,
+        by_name: bool = False,
+    ) -> None:
         self._access, self.cluster = access, Cluster(installation.allocator)
         self.raw_pods: list[Json] = []
         self._claim_pods: dict[str, list[str]] | None = None
         self._pod_names: dict[str, dict[str, str]] = {}
         self._namespaces: set[str] = set()
         with ThreadPoolExecutor() as pool:
-            nodes, classes = pool.submit(access.visible, NODES), pool.submit(access.visible, CLASSES)
+            nodes = pool.submit(access.visible, NODES)
             slices = pool.submit(access.visible, SLICES, fieldSelector=f"spec.driver={DRIVER}")
             events = pool.submit(access.events, "default", "Node", reason="GpuWithheld")
-            self.sees_fleet = self._read_held(installation, by_name)
-            self.sees_fleet &= nodes.result() is not None and slices.result() is not None
-        self.sees_classes = classes.result() is not None
-        self.sees_fleet &= self.sees_classes
-        self.cluster.classes = {
-            one["metadata"]["name"]: DeviceClass.parse(one) for one in classes.result() or ()
-        }
-        fleet = self.cluster.fleet
-        for node in map(Node.parse, nodes.result() or ()):
-            fleet.set_node(node.meta.name, node)
-        for published in map(ResourceSlice.parse, slices.result() or ()):
-            fleet.set_slice(published.meta.uid, published)
+            self.sees_fleet = self._read_held(installation, by_name) and classes is not None
+            self.cluster.classes = {} if classes is None else classes
+            for node in map(Node.parse, nodes.result() or ()):
+                self.cluster.fleet.set_node(node.meta.name, node)
+            for published in map(ResourceSlice.parse, slices.result() or ()):
+                self.cluster.fleet.set_slice(published.meta.uid, published)
+        self.sees_fleet &= nodes.result() is not None and slices.result() is not None
         self.withheld = {
             event.about.name: still
             for event in events.result()

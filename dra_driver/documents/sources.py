@@ -82,7 +82,7 @@ def _read(path: str) -> Source:
     if len(content) > MAX_BYTES:
         return Source(name, problem=f"{name} is larger than {MAX_BYTES >> 20} MiB. Split it.")
     try:
-        return from_text(name, content.decode(json.detect_encoding(content)))
+        return from_text(name, re.sub("\r(?!\n)", "\n", content.decode(json.detect_encoding(content))))
     except UnicodeDecodeError as error:
         line = content[: error.start].count(b"\n") + 1
         return Source(name, problem=f"{name}:{line}: it is not UTF-8. Save it as UTF-8.")

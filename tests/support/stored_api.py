@@ -25,7 +25,9 @@ class StoredApi:
             ]
         )
 
-    def get(self, path):
+    def get(self, path, query=None, timeout=None):
+        if query is not None:
+            return {"items": list(self.items(path, query))}
         collection, _, name = path.rpartition("/")
         for raw in self.items(collection, {"fieldSelector": f"metadata.name={name}"}):
             return raw

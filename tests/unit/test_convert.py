@@ -112,6 +112,7 @@ spec:
 ITEMS = loaded(TEXT)
 FORMS = {
     "windows": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old_mac": TEXT.replace("\n", "\r"),
     "utf16": TEXT.encode("utf-16"),
     "empty_documents": f"---\n---\n# nothing\n---\n{TEXT}...\n---\n",
     "no_last_newline": TEXT.partition("\n      # the end")[0],

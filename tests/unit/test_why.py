@@ -205,6 +205,11 @@ def test_a_manifests_replicas_are_placed_one_after_another(tmp_path, text):
     assert answer.summary.startswith("Only 3 of its 4 pods fit.")
 
 
+def test_claims_in_a_kind_that_is_not_known_are_not_passed_over(tmp_path):
+    answers, (problem,) = planned(tmp_path, yaml.safe_dump(pod("job") | {"kind": "pod"}))
+    assert (answers, "Check its kind" in problem) == ([], True)
+
+
 def test_a_bad_file_or_object_is_named_and_the_others_are_answered(tmp_path):
     formless = "kind: Pod\napiVersion: v1\nmetadata: {name: a}\nspec: {containers: 3}\n"
     texts = ("a: 1\n b: [\n", f"---\n{formless}", yaml.safe_dump_all([MANIFEST[0], deployment(1, "shaer")]))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from dra_api.amounts import MIB
@@ -46,6 +47,7 @@ class ResourceSlice:
         return cls(Meta.parse(raw), node, pool["name"], pool["generation"], pool["resourceSliceCount"], gpus)
 
 
+@lru_cache(maxsize=1024)
 def qualified(name: str) -> str:
     return name if "/" in name else f"{DRIVER}/{name}"
 

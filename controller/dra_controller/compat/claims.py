@@ -25,6 +25,10 @@ _PUBLISHED = {
 def translate_claim(original: Json, settings: Settings) -> Translation:
     done = Translation(unshared(original))
     devices = _devices_of(done.item)
+    if "v1alpha" in done.item["apiVersion"] and re.search(r"nvidia\.com|hami\.io", str(done.item)):
+        raise Untranslatable(
+            f"{done.item['apiVersion']} is no longer served. Write it as {CLAIMS.api_version}."
+        )
     classes = {option.get("deviceClassName") for option in _options(devices).values()}
     if not classes & CLASSES.keys():
         return done

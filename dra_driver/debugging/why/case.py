@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from dra_api.kube.client import CLASSES
 from dra_api.names import ALLOCATOR_SELECTOR, DRIVER
 from dra_api.objects.claims import Claim, DeviceClass, Selector
 from dra_api.objects.events import Event
@@ -25,8 +26,13 @@ class Surroundings:
         return Installation.find(self.access)
 
     @cached_property
+    def classes(self) -> dict[str, DeviceClass] | None:
+        found = self.access.visible(CLASSES)
+        return None if found is None else {one["metadata"]["name"]: DeviceClass.parse(one) for one in found}
+
+    @cached_property
     def picture(self) -> Picture:
-        return Picture(self.access, self.installation, by_name=self._by_name)
+        return Picture(self.access, self.installation, self.classes, by_name=self._by_name)
 
     @cached_property
     def plugins_down(self) -> list[str]:
@@ -34,8 +40,8 @@ class Surroundings:
 
     def classes_for(self, claims: list[Claim]) -> dict[str, DeviceClass]:
         """For a user who may not read them, the claims' classes are taken to be ours, with no defaults."""
-        if self.picture.sees_classes:
-            return self.picture.cluster.classes
+        if self.classes is not None:
+            return self.classes
         ours = (Selector(f"DeviceClass {DRIVER}", ALLOCATOR_SELECTOR),)
         names = {option.class_name for claim in claims for options in claim.requests for option in options}
         return {name: DeviceClass(Meta("", "", name), ours, ()) for name in names}

@@ -55,7 +55,7 @@ def _describe(around: Surroundings, case: Case, claim: Claim, answer: Answer) ->
         settings = [
             one._asdict() for one in settings_of(claim, option, classes, around.installation.placement)
         ]
-        for one in () if around.picture.sees_classes else settings:
+        for one in settings if around.classes is None else ():
             one["origin"] += ", unless the class sets it" * (
                 one["origin"] == DEFAULT and one["name"] != "count"
             )

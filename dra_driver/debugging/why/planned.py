@@ -1,6 +1,7 @@
 """`why -f`: what would happen if these manifests were applied, one pod after another. Nothing is stored."""
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -76,6 +77,10 @@ class Plan:
                 raise AliquotError(f"it is {item['apiVersion']}. Write it as {CLAIMS.api_version}")
             self._items.append((place, item))
             self._defined[_key(item)] = item
+        elif "'resourceClaims': [" in str(item):
+            raise AliquotError(
+                "it uses claims, but is no kind whose pods can be found. Check its kind and apiVersion"
+            )
 
     def _overlay(self, item: Json) -> None:
         cluster, meta = self._around.picture.cluster, item["metadata"]
@@ -159,7 +164,8 @@ class Plan:
         except ApiError as error:
             if not error.refused:
                 raise
-            return written, str(error).rpartition("denied request: ")[2] if error.status in (400, 422) else ""
+            cause = re.split("denied request: | is invalid: ", str(error))[-1]
+            return written, cause if error.status in (400, 422) else ""
 
     def _of_unused(self, item: Json) -> Answer:
         _, namespace, name = _key(item)
