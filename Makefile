@@ -28,6 +28,7 @@ bench: install
 	$(BIN)/python -m benchmarks.hook $(if $(PRELOAD),--compare $(PRELOAD))
 	$(BIN)/python -m benchmarks.decisions
 	$(BIN)/python -m benchmarks.convert
+	$(BIN)/python -m benchmarks.swap
 
 # Starts sandboxes, so it needs root.
 bench-cluster: install

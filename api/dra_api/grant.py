@@ -26,12 +26,15 @@ class Share(BaseModel):
     whole_by_default: bool = Field(False, alias="wholeByDefault")  # because nothing named an amount of memory
     burst: bool = False
     priority: Priority = "normal"
+    swap: bool = False
 
     @property
     def amounts(self) -> str:
         if self.whole:
             return f"all {self.memory_mib}Mi"
-        return f"{self.memory_mib}Mi" + (f" and {self.cores} cores" if self.cores else "")
+        return f"{self.memory_mib}Mi" + (
+            f" and {self.cores} cores" if self.cores else " (swapping)" if self.swap else ""
+        )
 
     def __str__(self) -> str:
         return (

@@ -18,6 +18,7 @@ FENCE_ANNOTATION = "aliquot.dev/fence"
 
 QUOTA_MEMORY = f"{DRIVER}/memory"
 QUOTA_CORES = f"{DRIVER}/cores"
+QUOTA_SWAP = f"{DRIVER}/swap-memory"  # the part of the memory that is in swapping shares
 
 # Every DeviceClass of ours has this selector. It keeps kube-scheduler off the controller's GPUs.
 ALLOCATOR_SELECTOR = f'device.attributes["{DRIVER}"].allocator == "scheduler"'

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationError
 from pydantic_core import ErrorDetails
 
 from dra_api.amounts import ALL_CORES, ALL_MEMORY, Memory, parse_cores, parse_memory, shown
@@ -38,12 +38,6 @@ def _word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _no_swap(swap: bool) -> bool:
-    if swap:
-        raise ValueError("swapping to host RAM is not available in this release. Remove the field")
-    return swap
-
-
 class GpuShare(BaseModel):
     """Amounts are per GPU. None means omitted, so that entries can merge field by field."""
 
@@ -54,11 +48,13 @@ class GpuShare(BaseModel):
     burst: Annotated[bool | None, PlainValidator(_flag)] = None
     priority: Annotated[Priority | None, BeforeValidator(_word)] = None
     placement: Annotated[Placement | None, BeforeValidator(_word)] = None
-    swap: Annotated[bool | None, PlainValidator(_flag), AfterValidator(_no_swap)] = None
+    swap: Annotated[bool | None, PlainValidator(_flag)] = None
 
     def need(self, capacity_mib: int) -> Need:
         """What this takes of a GPU with that much memory."""
         memory_mib = (self.memory or ALL_MEMORY).of(capacity_mib)
+        if self.swap:
+            return Need(memory_mib, 0, swap=True)
         if memory_mib == capacity_mib and self.cores in (None, ALL_CORES):
             return Need(memory_mib, ALL_CORES, whole=True)
         return Need(memory_mib, self.cores or 0)

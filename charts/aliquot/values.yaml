@@ -29,6 +29,19 @@ gpus: []
 # What to offer of a card with no memory of its own, such as GB10: a quantity, or a percentage of the node's RAM.
 unifiedMemory: ""
 
+# How far the shares with `swap: true` on one card may add up past its size. 1 means not at all.
+swap:
+  ratio: 1
+  # The RAM of each node that you set aside for what doesn't fit on its cards. A ratio above 1 needs it.
+  hostMemory: ""
+  # How long a share keeps the card while others wait for it.
+  turnSeconds: 30
+  # Each rule whose nodeSelector matches overrides what it names.
+  nodes: []
+  #  - nodeSelector: {pool: notebooks}
+  #    ratio: 3
+  #    hostMemory: 96Gi
+
 # Evict a pod that NVML shows past its memory limit. It is reported either way.
 evictOverLimit: false
 

@@ -49,6 +49,7 @@ def plugin(
     driver_root: Annotated[Path | None, Option(help="The NVIDIA driver's root on the host.")] = None,
     kubelet_dir: Path = Path("/var/lib/kubelet"),
     gpus: Annotated[str, Option(metavar="JSON", help="The chart's rules for which GPUs to offer.")] = "[]",
+    swap: Annotated[str, Option(metavar="JSON", help="The chart's values for swapping.")] = "{}",
     unified_memory: Annotated[
         str | None, Option(metavar="Q", help="For cards with no memory figure.")
     ] = None,
@@ -66,7 +67,7 @@ def plugin(
     roots = (host_root, driver_root and driver_root.absolute(), kubelet_dir)
     unified_mib = read_unified_memory(unified_memory)
     settings = Settings(
-        node, allocator.value, *roots, selection=gpus, unified_memory_mib=unified_mib, evict=evict
+        node, allocator.value, *roots, selection=gpus, swap=swap, unified_memory_mib=unified_mib, evict=evict
     )
     with running_daemon("aliquot-plugin") as stop:
         Plugin(Api.connect(kubeconfig, context), settings).run(port, stop)

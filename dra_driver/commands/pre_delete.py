@@ -11,11 +11,10 @@ from dra_api.names import (
     DRIVER,
     EXCLUDE_ANNOTATION,
     FENCE_ANNOTATION,
-    QUOTA_CORES,
-    QUOTA_MEMORY,
 )
 from dra_api.objects.claims import Claim, DeviceClass
 from dra_api.objects.meta import Json, Meta
+from dra_api.objects.quotas import UNITS
 from dra_controller.core.demand import concerns_us
 from dra_driver.console import results
 
@@ -105,7 +104,7 @@ def _clean_cluster(api: Api) -> None:
             }
             _unless_gone(api.patch_metadata, CLAIMS.path(*claim.meta.key), metadata)
     for raw in api.items(QUOTAS.path()):
-        if used := {QUOTA_MEMORY, QUOTA_CORES} & raw.get("status", {}).get("used", {}).keys():
+        if used := UNITS.keys() & raw.get("status", {}).get("used", {}).keys():
             _unless_gone(
                 api.patch,
                 f"{QUOTAS.path(*Meta.parse(raw).key)}/status",

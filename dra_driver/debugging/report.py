@@ -14,7 +14,7 @@ from dra_api.objects.meta import Json, Meta, timestamp
 from dra_driver.console import messages, print_json
 from dra_driver.debugging.access import Access
 from dra_driver.debugging.timeline import Timeline, duration, timeline_of
-from dra_driver.debugging.top import ENFORCEMENT
+from dra_driver.debugging.top import ENFORCEMENT, swap_remark
 from dra_driver.debugging.usage import GpuUsage, ShareUsage, read_usage, scope_of
 from dra_driver.debugging.why.answer import Answer
 from dra_driver.debugging.why.case import Surroundings
@@ -103,7 +103,7 @@ def render(report: Report) -> str:
     pages = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    pages.filters |= {"duration": duration, "size": _size}
+    pages.filters |= {"duration": duration, "size": _size, "swap_remark": swap_remark}
     namespaces = sorted({share.namespace for gpu in report.gpus for share in gpu.shares})
     return pages.get_template("report.html").render(
         report=report,

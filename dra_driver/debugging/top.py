@@ -62,8 +62,12 @@ def show(usage: Usage) -> None:
 
 
 def _rows(gpu: GpuUsage) -> Iterator[list[str | Text]]:
-    size = gpu.capacity_mib or gpu.granted_mib
-    remarks = [gpu.withheld, f"{gpu.foreign_mib}Mi used with no claim" if gpu.foreign_mib else ""]
+    size = gpu.swap_limit_mib or gpu.capacity_mib or gpu.granted_mib
+    remarks = [
+        gpu.withheld,
+        f"swaps, up to {gpu.swap_limit_mib}Mi" if gpu.swap_limit_mib else "",
+        f"{gpu.foreign_mib}Mi used with no claim" if gpu.foreign_mib else "",
+    ]
     yield [
         plain(f"{gpu.node} {gpu.device} {gpu.product.removeprefix('NVIDIA ')}", "bold"),
         _bar(gpu.used_mib, gpu.granted_mib, size),
@@ -86,8 +90,13 @@ def _share_row(share: ShareUsage) -> list[str | Text]:
         _mib(share.peak_mib),
         str(share.cores or "-"),
         _percent(share.utilization),
-        plain(*ENFORCEMENT.get(share.enforcement, (share.enforcement, ""))),
+        plain(*ENFORCEMENT.get(share.enforcement, (share.enforcement, ""))).append(swap_remark(share)),
     ]
+
+
+def swap_remark(share: ShareUsage) -> str:
+    waited = f", and has waited {share.turn_wait_seconds:.0f} s for turns" if share.turn_wait_seconds else ""
+    return f"; swaps{waited}" if share.swap else ""
 
 
 def _bar(used: int | None, granted: int, size: int) -> Text:

@@ -33,10 +33,12 @@ class ShareUsage:
     granted_mib: int
     cores: int
     whole: bool
+    swap: bool
     used_mib: int | None = None
     peak_mib: int | None = None
     utilization: float | None = None
     enforcement: str = "unknown"
+    turn_wait_seconds: float | None = None
 
 
 @dataclass
@@ -52,6 +54,7 @@ class GpuUsage:
     foreign_mib: int | None = None
     utilization: float | None = None
     withheld: str = ""
+    swap_limit_mib: int | None = None  # what its shares may add up to, if they swap
     shares: list[ShareUsage] = field(default_factory=list)  # of the namespaces that were asked for
 
 
@@ -105,6 +108,10 @@ def read_usage(around: Surroundings, node: str = "") -> Usage:
             ):
                 gpu = gpus.setdefault(place, GpuUsage(*place, share.uuid))
                 _add(gpu, claim, share, shown=namespace in ("", claim.meta.namespace))
+                if share.swap and place in known:
+                    gpu.swap_limit_mib = known[place][0].memory_mib + known[place][0].number(
+                        "swapHeadroomMiB"
+                    )
     wanted = [
         gpus[place]
         for place in sorted(gpus, key=lambda at: (len(at[0]), at[0], len(at[1]), at[1]))
@@ -134,7 +141,14 @@ def _add(gpu: GpuUsage, claim: Claim, share: Share, shown: bool) -> None:
         meta, pods = claim.meta, [pod.name for pod in claim.reserved_for]
         gpu.shares.append(
             ShareUsage(
-                meta.namespace, meta.name, share.request, pods, share.memory_mib, share.cores, share.whole
+                meta.namespace,
+                meta.name,
+                share.request,
+                pods,
+                share.memory_mib,
+                share.cores,
+                share.whole,
+                share.swap,
             )
         )
 
@@ -150,6 +164,7 @@ def _measure(gpu: GpuUsage, figures: Figures) -> None:
     for share in gpu.shares:
         own = figures.get((gpu.node, gpu.uuid, share.namespace, share.claim, share.request), {})
         share.used_mib, share.peak_mib = mib(own.get("memory_used_bytes")), mib(own.get("memory_peak_bytes"))
+        share.turn_wait_seconds = own.get("turn_wait_seconds_total")
         share.utilization, share.enforcement = own.get("utilization_ratio"), own.get("enforcement", "unknown")
 
 

@@ -6,10 +6,13 @@ Each argument is a step, and prints one line of JSON:
   fill           as much as can be allocated, which is kept
   exhaust=MIB    allocations until one is refused or they come to this, whatever is said to be free
   work=SECONDS   kernels completed each second, after a warm-up
+  launch=COUNT   that many kernels, in hundreds, and the time that they took
+  sleep=SECONDS  leaves the GPU alone
   hold           waits to be stopped
 """
 
 import ctypes
+import functools
 import json
 import signal
 import sys
@@ -91,16 +94,36 @@ def exhaust(most_mib: str) -> dict[str, object]:
     return {"allocated_mib": taken, **report()}
 
 
-def work(seconds: str) -> dict[str, object]:
-    kernel = checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(WORK_PTX)), b"work"))
+@functools.cache
+def kernel() -> Any:
+    return checked(cuda.cuModuleGetFunction(checked(cuda.cuModuleLoadData(WORK_PTX)), b"work"))
 
+
+def run_batch() -> None:
+    for _ in range(BATCH):
+        checked(
+            cuda.cuLaunchKernel(kernel(), 1, 1, 1, 1, 1, 1, 0, 0, ((KERNEL_UNITS,), (ctypes.c_uint64,)), 0)
+        )
+    checked(cuda.cuCtxSynchronize())
+
+
+def launch(kernels: str) -> dict[str, object]:
+    began = time.monotonic()
+    for _ in range(int(kernels) // BATCH):
+        run_batch()
+    return {"seconds": round(time.monotonic() - began, 3)}
+
+
+def sleep(seconds: str) -> dict[str, object]:
+    time.sleep(float(seconds))
+    return {}
+
+
+def work(seconds: str) -> dict[str, object]:
     def rate(duration: float) -> float:
         began, done = time.monotonic(), 0
         while time.monotonic() - began < duration:
-            for _ in range(BATCH):
-                arguments = ((KERNEL_UNITS,), (ctypes.c_uint64,))
-                checked(cuda.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, arguments, 0))
-            checked(cuda.cuCtxSynchronize())
+            run_batch()
             done += BATCH
         return done / (time.monotonic() - began)
 
@@ -112,7 +135,9 @@ def main(steps: list[str]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as a container's first process, it has no default
     checked(cuda.cuInit(0))
     checked(cuda.cuCtxSetCurrent(checked(cuda.cuDevicePrimaryCtxRetain(0))))
-    actions: dict[str, Any] = {one.__name__: one for one in (report, allocate, fill, exhaust, work)}
+    actions: dict[str, Any] = {
+        one.__name__: one for one in (report, allocate, fill, exhaust, work, launch, sleep)
+    }
     for step in steps:
         name, *arguments = step.split("=")
         if name == "hold":

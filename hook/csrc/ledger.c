@@ -15,8 +15,9 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "pace.h"
 
 #ifndef F_OFD_GETLK /* Linux 3.15, but not in the headers of glibc 2.17 */
 #define F_OFD_GETLK 36
@@ -56,12 +57,6 @@ static int lock_free_slot(const struct share *share) {
     if (anchor != MAP_FAILED) madvise(anchor, 1, MADV_DONTFORK);
     close(file);
     return anchor == MAP_FAILED ? -1 : index;
-}
-
-static uint64_t epoch_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
 static CUresult join(struct gpu *gpu) {
@@ -130,6 +125,13 @@ static uint64_t gpu_use(struct gpu *gpu) {
     return used;
 }
 
+uint64_t managed_in(struct share *share) {
+    uint64_t managed = 0;
+    for (struct slot *slot = share->ledger->slots, *end = slot + slots_used(share); slot < end; slot++)
+        if (LOAD(slot->held) & BYTES_MASK) managed += LOAD(slot->managed) & BYTES_MASK;
+    return managed;
+}
+
 /* Clearing a slot starts a new generation. If a new owner got there first, the swap fails and its bytes stay. */
 static void clear_dead_slots(struct share *share) {
     if (!check_descriptor(share)) return;
@@ -185,6 +187,13 @@ static bool is_overfull(struct gpu *gpu) {
     return gpu_use(gpu) > gpu->limit;
 }
 
+/* With the governor gone, only the card itself bounds what can't be swapped. */
+static bool is_too_resident(struct gpu *gpu) {
+    struct pace *pace = &gpu->shares->ledger->header.pace;
+    uint32_t room = LOAD(pace->resident_mib);
+    return room && is_governed(pace) && memory_in_use(gpu) > managed_in(gpu->shares) + (room - 1) * MIB;
+}
+
 static void note_peaks(struct gpu *gpu, uint64_t upper_bound) {
     for (struct share *share = gpu->shares; share; share = share->next) {
         uint64_t peak = LOAD(share->ledger->header.peak);
@@ -203,7 +212,8 @@ bool reserve(struct gpu *gpu, uint64_t bytes, enum kind kind) {
             if (tries) return false;
         } else {
             add_bytes(gpu, bytes);
-            if (!is_overfull(gpu)) return classify(gpu, bytes, kind), note_peaks(gpu, before + bytes), true;
+            bool fits = !is_overfull(gpu) && !(gpu->swap && kind != MANAGED && is_too_resident(gpu));
+            if (fits) return classify(gpu, bytes, kind), note_peaks(gpu, before + bytes), true;
             take_bytes_off(gpu, bytes);
         }
         sched_yield(); /* a racer may be about to back off */
@@ -237,9 +247,17 @@ static void note_holders(struct gpu *gpu) {
     memcpy(gpu->shares->ledger->header.holders, largest, HOLDER_COUNT * sizeof *largest);
 }
 
+static const char *const advice[] = {
+    [REFUSED_BY_SHARE] = "Free some, or raise the share's `memory`.",
+    [REFUSED_BY_CARD] = "The share has room but the card has none: look for a process outside the shares.",
+    [REFUSED_AS_RESIDENT] = "The card has no room for more that can't be swapped: contexts, pools, arrays and virtual memory.",
+};
+
 CUresult refuse(struct gpu *gpu, uint64_t bytes, enum refusal_cause cause) {
     struct refusal refusal = {.time_ns = epoch_ns(), .size = bytes, .used = memory_in_use(gpu), .pid = getpid(),
                               .cause = cause, .limit = gpu->limit};
+    if (gpu->swap && (cause == REFUSED_BY_CARD || refusal.used + round_up(bytes, PAGE) <= gpu->limit))
+        refusal.cause = REFUSED_AS_RESIDENT;
     memcpy(refusal.command, home(gpu)->command, sizeof refusal.command);
     struct ledger_header *header = &gpu->shares->ledger->header;
     {
@@ -249,7 +267,6 @@ CUresult refuse(struct gpu *gpu, uint64_t bytes, enum refusal_cause cause) {
     }
     say("out of GPU memory: asked for %lluMi with %lluMi of %lluMi in use in %s. %s", round_up(bytes, MIB) / MIB,
         round_up(refusal.used, MIB) / MIB, gpu->limit / MIB, gpu->shares->limits.label,
-        cause == REFUSED_BY_SHARE ? "Free some, or raise the share's `memory`."
-                                  : "The share has room but the card has none: look for a process outside the shares.");
+        advice[refusal.cause]);
     return CUDA_ERROR_OUT_OF_MEMORY;
 }

@@ -19,3 +19,4 @@ void drop_correction(struct gpu *);
 CUresult refuse(struct gpu *, uint64_t bytes, enum refusal_cause);
 
 uint64_t memory_in_use(struct gpu *); /* by living processes */
+uint64_t managed_in(struct share *);

@@ -3,9 +3,15 @@
 
 #define PITCH_STEP 512
 
+static bool swaps(void) {
+    struct gpu *gpu;
+    return current_gpu(&gpu) == CUDA_SUCCESS && gpu && gpu->swap;
+}
+
 CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size) {
     struct record record;
     TRY(in_current_context(&record, POINTERS, EXACT, size));
+    if (record.gpu && record.gpu->swap) return cuMemAllocManaged(address, size, CU_MEM_ATTACH_GLOBAL);
     return ALLOCATE(&record, REAL(cuMemAlloc_v2)(address, size), *address);
 }
 
@@ -31,16 +37,29 @@ static uint64_t with_pitch(struct record *record, uint64_t bytes, uint64_t addre
     return address;
 }
 
-#define PITCHED(name, pointer_type, size_type) \
-    CUresult name(pointer_type *address, size_type *pitch, size_type width, size_type height, unsigned element) { \
-        struct record record; \
-        TRY(in_current_context(&record, POINTERS, EXACT, times(round_up(width, PITCH_STEP), height))); \
-        return ALLOCATE(&record, REAL(name)(address, pitch, width, height, element), \
-                        with_pitch(&record, times(*pitch, height), *address)); \
-    }
+#define ALLOCATE_PITCHED(name) \
+    struct record record; \
+    TRY(in_current_context(&record, POINTERS, EXACT, times(round_up(width, PITCH_STEP), height))); \
+    return ALLOCATE(&record, REAL(name)(address, pitch, width, height, element), \
+                    with_pitch(&record, times(*pitch, height), *address))
 
-PITCHED(cuMemAllocPitch, CUdeviceptr_v1, unsigned)
-PITCHED(cuMemAllocPitch_v2, CUdeviceptr, size_t)
+CUresult cuMemAllocPitch(CUdeviceptr_v1 *address, unsigned *pitch, unsigned width, unsigned height, unsigned element) {
+    ALLOCATE_PITCHED(cuMemAllocPitch);
+}
+
+CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t width, size_t height, unsigned element) {
+    if (pitch && (element == 4 || element == 8 || element == 16) && swaps()) /* else the driver says what is wrong */
+        return cuMemAllocManaged(address, times(*pitch = round_up(width, PITCH_STEP), height), CU_MEM_ATTACH_GLOBAL);
+    ALLOCATE_PITCHED(cuMemAllocPitch_v2);
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
+    CUresult result = REAL(cuIpcGetMemHandle)(handle, address);
+    if (result != CUDA_SUCCESS && swaps())
+        say("CUDA IPC does not work on managed memory, which backs a share with `swap: true`. Remove `swap` from the "
+            "claim, or pass the data through host memory.");
+    return result;
+}
 
 CUresult cuMemFree(CUdeviceptr_v1 address) { return RELEASE(POINTERS, address, REAL(cuMemFree)(address)); }
 CUresult cuMemFree_v2(CUdeviceptr address) { return RELEASE(POINTERS, address, REAL(cuMemFree_v2)(address)); }

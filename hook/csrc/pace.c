@@ -5,8 +5,6 @@
  */
 #include "pace.h"
 
-#include <time.h>
-
 #define MS 1000000ll
 #define GOVERNOR_SILENCE_MS 2000
 #define UNGOVERNED_COST_NS 50000 /* typical, as nobody will correct it */
@@ -21,18 +19,20 @@ static int64_t no_credit;
 const uint32_t *pace_gate = &closed_gate;
 int64_t *pace_credit = &no_credit;
 
-static int64_t now_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000 * MS + time.tv_nsec;
+static int64_t now_ns(void) { return time_ns(CLOCK_MONOTONIC); }
+
+static bool has_heartbeat(struct pace *pace, int64_t now) {
+    return (uint32_t)(now / MS - LOAD(pace->heartbeat_ms) + 100) < GOVERNOR_SILENCE_MS;
 }
+
+bool is_governed(struct pace *pace) { return has_heartbeat(pace, now_ns()); }
 
 static int64_t clamp(double ns) { return ns > LONGEST_WAIT_NS ? LONGEST_WAIT_NS : ns; }
 
 /* The time between launches. With the governor gone, the share falls back to its claimed cores. */
 static int64_t interval_of(struct share *share, int64_t now) {
     struct pace *pace = &share->ledger->header.pace;
-    bool governed = (uint32_t)(now / MS - LOAD(pace->heartbeat_ms) + 100) < GOVERNOR_SILENCE_MS;
+    bool governed = has_heartbeat(pace, now);
     uint32_t rate = governed ? LOAD(pace->rate) : share->limits.cores % 100 * (FULL_RATE / 100);
     uint32_t cost = LOAD(pace->cost_ns) ?: governed ? UNKNOWN_COST_NS : UNGOVERNED_COST_NS;
     return rate ? clamp((double)cost * FULL_RATE / rate) : 0;
@@ -51,7 +51,8 @@ static int64_t try_to_pay(struct gpu *gpu, struct share *share, uint64_t launche
     struct ledger_header *header = &share->ledger->header;
     int64_t interval = interval_of(share, now);
     follow_interval(header, interval, now);
-    uint64_t prepaid = interval * MOST_PREPAID < PREPAID_NS ? MOST_PREPAID : PREPAID_NS / interval;
+    /* A swapping share pays for each launch, so that the governor sees when it falls idle. */
+    uint64_t prepaid = gpu->swap ? 0 : interval * MOST_PREPAID < PREPAID_NS ? MOST_PREPAID : PREPAID_NS / interval;
     uint64_t clock = LOAD(header->clock_ns), paid_until;
     do {
         if (interval && clock > (uint64_t)now) {
@@ -76,8 +77,9 @@ static void open_fast_path(struct gpu *gpu) {
 void pace_launches(CUstream stream, uint64_t launches) {
     struct gpu *gpu;
     if (gpu_of_device(device_of_stream(stream), &gpu) != CUDA_SUCCESS) return; /* it can have no context there */
-    if (LOAD(pace_credit) == &no_credit && device_count() == 1) open_fast_path(gpu);
+    if (LOAD(pace_credit) == &no_credit && device_count() == 1 && !(gpu && gpu->swap)) open_fast_path(gpu);
     if (!gpu || spend(&gpu->credit, launches) || is_capturing(stream)) return;
+    if (gpu->swap) await_turn(gpu);
     for (;;) {
         int64_t now = now_ns(), shortest = LONGEST_SLEEP_NS;
         for (struct share *share = gpu->shares; share; share = share->next) {

@@ -19,3 +19,7 @@ static inline bool may_launch_now(void) {
 }
 
 void pace_launches(CUstream, uint64_t launches);
+bool is_governed(struct pace *);
+
+/* turns.c */
+void await_turn(struct gpu *);

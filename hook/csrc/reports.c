@@ -1,9 +1,10 @@
-/* CUDA's and NVML's memory reports show the share alone, and agree. Free memory never exceeds the card's own. */
+/* CUDA's and NVML's memory reports show the share alone, and agree. Without swap, no more is free than on the card. */
 #include "ledger.h"
 #include "stores.h"
 
 static nvmlMemory_t report(struct gpu *gpu, uint64_t free_on_card) {
     uint64_t used = memory_in_use(gpu), free = used < gpu->limit ? gpu->limit - used : 0;
+    if (gpu->swap) free_on_card = free; /* others' pages give way */
     if (used) free -= free % PAGE; /* so that all of it can be allocated */
     return (nvmlMemory_t){.total = gpu->limit, .free = free < free_on_card ? free : free_on_card, .used = gpu->limit - free};
 }

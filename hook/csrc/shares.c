@@ -103,6 +103,7 @@ static bool add_share(const char *folder, const char *name) {
     *last = share;
     (*gpu)->limit += share->limits.memory;
     (*gpu)->whole |= share->limits.whole;
+    (*gpu)->swap |= share->limits.swap;
     return true;
 }
 

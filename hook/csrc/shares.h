@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/types.h>
+#include <time.h>
 
 #include "dra_hook/formats.h"
 #include "driver.h"
@@ -32,7 +33,7 @@ struct share {
 struct gpu {
     struct share *shares;
     uint64_t limit;
-    bool whole, joined;
+    bool whole, swap, joined;
     int64_t credit; /* launches that this process has paid for */
     struct gpu *next;
 };
@@ -55,6 +56,14 @@ void drop_lock(enum lock *);
 /* A forked child holds none of its parent's memory. */
 void forget_records(void);
 void forget_stores(void);
+
+static inline uint64_t time_ns(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+static inline uint64_t epoch_ns(void) { return time_ns(CLOCK_REALTIME); }
 
 /* Sizes too large for any card stay too large, and never wrap around. */
 static inline uint64_t round_up(uint64_t bytes, uint64_t step) {

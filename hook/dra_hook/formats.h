@@ -23,7 +23,7 @@ struct limits {
     char gpu_uuid[64];
     uint64_t memory;
     uint32_t cores;
-    uint8_t whole, burst, high_priority, spare_flag;
+    uint8_t whole, burst, high_priority, swap;
     char label[128]; /* names the share in messages */
     uint8_t spare[36];
     uint32_t checksum; /* CRC-32 of all before it */
@@ -45,7 +45,7 @@ struct slot {
     char command[16];
 };
 
-enum refusal_cause { REFUSED_BY_SHARE = 1, REFUSED_BY_CARD = 2 };
+enum refusal_cause { REFUSED_BY_SHARE = 1, REFUSED_BY_CARD = 2, REFUSED_AS_RESIDENT = 3 };
 
 struct refusal {
     uint64_t time_ns; /* since the epoch */
@@ -69,7 +69,10 @@ struct pace {
     uint32_t rate;         /* of the GPU's time, out of FULL_RATE; 0 for no pacing */
     uint32_t cost_ns;      /* GPU time for one launch; 0 until learned */
     uint32_t method;
-    uint8_t spare[48];
+    /* For a swapping share. Each is one more than a number of MiB, or 0 for no bound. */
+    uint32_t turn_mib;     /* the managed memory with which it may launch */
+    uint32_t resident_mib; /* what it may hold that can't be swapped */
+    uint8_t spare[40];
 };
 
 struct ledger_header {
@@ -78,7 +81,8 @@ struct ledger_header {
     uint32_t slots_used;      /* no slot from here up has had an owner */
     uint64_t peak, refusal_total;
     uint64_t attached_ns; /* since the epoch: when the first process joined */
-    uint8_t spare[24];
+    uint64_t turn_wait_ns;
+    uint64_t wait_began_ns, wait_ended_ns; /* since the epoch: the latest long wait for a turn */
     struct pace pace;
     uint64_t clock_ns;    /* CLOCK_MONOTONIC: launches are paid for up to this time */
     uint64_t interval_ns; /* the time between launches with which the clock was last moved */

@@ -49,6 +49,11 @@ class Counters(NamedTuple):
     refusals: int
     method: int
     attached_ns: int = 0
+    turn_wait_ns: int = 0
+    latest_wait_ns: tuple[int, int] = (
+        0,
+        0,
+    )  # for a turn, since the epoch; it lasts while its end is the earlier
 
 
 class Process(NamedTuple):
@@ -78,8 +83,16 @@ class Refusal:
     used: int
     pid: int  # as the process knew itself
     command: str
-    by_card: bool
+    cause: int
     limit: int = 0  # 0 from a hook that doesn't record it
+
+    @property
+    def by_card(self) -> bool:
+        return bool(self.cause == constants.REFUSED_BY_CARD)
+
+    @property
+    def as_resident(self) -> bool:
+        return bool(self.cause == constants.REFUSED_AS_RESIDENT)
 
 
 class Holder(NamedTuple):
@@ -116,16 +129,15 @@ class Ledger:
             raw.refusal_total,
             pace.method,
             raw.attached_ns,
+            raw.turn_wait_ns,
+            (raw.wait_began_ns, raw.wait_ended_ns),
         )
 
     def refusals(self) -> list[Refusal]:
         """The latest few, oldest first."""
         header = decode("ledger_header", os.pread(self._file, _HEADER_SIZE, 0))
         found = (
-            Refusal(
-                one.time_ns, one.size, one.used, one.pid, text(one.command), one.cause == by_card, one.limit
-            )
-            for by_card in [constants.REFUSED_BY_CARD]
+            Refusal(one.time_ns, one.size, one.used, one.pid, text(one.command), one.cause, one.limit)
             for one in header.refusals
             if one.time_ns
         )
@@ -152,6 +164,11 @@ class Ledger:
         pace.rate = 0 if rate is None else max(1, round(rate * _FULL_RATE))
         pace.cost_ns = 0 if cost is None else max(1, round(cost * 1e9))
         os.pwrite(self._file, self._pace_bytes[:], _PACE_OFFSET)
+
+    def set_swap(self, turn: int | None, resident: int) -> None:
+        """In bytes; a `turn` of None lets it launch freely. They go out with the next `set_pace`."""
+        self._pace.turn_mib = 0 if turn is None else min(2**32 - 1, -(-turn // MIB) + 1)
+        self._pace.resident_mib = resident // MIB + 1
 
     def set_correction(self, process: Process, size: int) -> None:
         mib = max(-(2**31), min(2**31 - 1, -(-size // MIB)))

@@ -28,6 +28,7 @@ class Limits:
     high_priority: bool = False
     whole: bool = False
     label: str = "this share"
+    swap: bool = False
 
 
 def create_share(folder: Path, limits: Limits) -> None:
@@ -64,7 +65,7 @@ def read_limits(folder: Path) -> Limits:
     ):
         raise DamagedShare(f"{path} is not a whole limits file of format {constants.FORMAT_VERSION}")
     flags = (bool(raw.burst), bool(raw.high_priority), bool(raw.whole))
-    return Limits(text(raw.gpu_uuid), raw.memory, raw.cores, *flags, text(raw.label))
+    return Limits(text(raw.gpu_uuid), raw.memory, raw.cores, *flags, text(raw.label), bool(raw.swap))
 
 
 def _encode_limits(limits: Limits) -> bytes:
@@ -76,6 +77,7 @@ def _encode_limits(limits: Limits) -> bytes:
         memory=limits.memory_bytes,
         cores=limits.cores,
         whole=limits.whole,
+        swap=limits.swap,
         burst=limits.burst,
         high_priority=limits.high_priority,
         label=limits.label.encode()[:127],

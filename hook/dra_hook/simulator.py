@@ -61,6 +61,7 @@ class Behaviour:
     per_process_samples: bool = True
     allocation_us: int = 0
     context_ms: int = 0
+    bus_gb_per_s: int = 12  # for managed pages; about what PCIe 3.0 x16 carries
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,7 @@ def _hardware(gpus: Sequence[SimulatedGpu], how: Behaviour) -> str:
         int(how.per_process_samples),
         how.allocation_us,
         how.context_ms,
+        how.bus_gb_per_s,
     )
     lines: list[tuple[object, ...]] = [("driver", how.driver_version, *timing)]
     for gpu in gpus:

@@ -48,8 +48,8 @@ static void load_node(void) {
     snprintf(path, sizeof path, "%s/hardware", node.folder);
     FILE *file = mapped == MAP_FAILED ? NULL : fopen(path, "re");
     if (!file) return;
-    if (fscanf(file, "driver %31s %u %u %u %u %u", node.driver_version, &node.sample_ms, &node.noise_percent,
-               &node.per_process_samples, &node.allocation_us, &node.context_ms) == 6) {
+    if (fscanf(file, "driver %31s %u %u %u %u %u %u", node.driver_version, &node.sample_ms, &node.noise_percent,
+               &node.per_process_samples, &node.allocation_us, &node.context_ms, &node.bus_gb_per_s) == 7) {
         states = mapped;
         for (int index = 0; index < MAX_CARDS && read_card(file, &node.cards[node.card_count]); index++) {
             struct card *card = &node.cards[node.card_count];
@@ -87,6 +87,7 @@ struct client *join_card(struct card *card) {
         client->memory = (client->memory | BYTES_MASK) + 1;
         client->contexts = 0;
         lock_timeline(card);
+        client->managed = client->paged_in = client->stall_ns = client->stalled_ns = 0;
         client->submitted_ns = client->sampled_ns = client->done_ns;
         for (int i = 0; i < MAX_SAMPLES; i++)
             if (card->state->samples[i].client == index) card->state->samples[i].end_ns = 0;
@@ -106,27 +107,37 @@ static uint64_t used_memory(const struct card *card) {
     return used;
 }
 
-uint64_t card_free_memory(struct card *card) {
+uint64_t room_for_pages(struct card *card) {
+    uint64_t used = used_memory(card);
+    return used < card->total ? card->total - used : 0;
+}
+
+static uint64_t room_among_the_living(struct card *card) {
     for (uint32_t i = 0, count = card->state->client_count; i < count; i++) {
         struct client *client = &card->state->clients[i];
         uint64_t seen = client->memory;
-        if ((seen & BYTES_MASK) && client_pid(client) < 0)
-            atomic_compare_exchange_strong(&client->memory, &seen, seen & ~BYTES_MASK);
+        if ((seen & BYTES_MASK) && client_pid(client) < 0 &&
+            atomic_compare_exchange_strong(&client->memory, &seen, seen & ~BYTES_MASK))
+            client->paged_in = 0;
     }
-    uint64_t used = used_memory(card);
-    return used < card->total ? card->total - used : 0;
+    return room_for_pages(card);
+}
+
+uint64_t card_free_memory(struct card *card) {
+    uint64_t room = room_among_the_living(card), paged = paged_memory(card);
+    return room > paged ? room - paged : 0;
 }
 
 bool take_memory(struct card *card, struct client *client, uint64_t bytes) {
     if (bytes > card->total) return false;
     if (node.allocation_us) sleep_ns(node.allocation_us * 1000ull);
-    if (used_memory(card) + bytes > card->total && card_free_memory(card) < bytes) return false;
+    if (used_memory(card) + bytes > card->total && room_among_the_living(card) < bytes) return false;
     do {
         client->memory += bytes;
         if (used_memory(card) <= card->total) return true;
         client->memory -= bytes;
         sched_yield();
-    } while (card_free_memory(card) >= bytes);
+    } while (room_among_the_living(card) >= bytes);
     return false;
 }
 

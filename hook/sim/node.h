@@ -21,6 +21,8 @@ struct client {
     _Atomic uint64_t memory; /* the top 16 bits count owners, so that a late reaper can't clear a new one's */
     _Atomic uint64_t contexts;
     _Atomic uint64_t submitted_ns, done_ns, sampled_ns; /* totals of GPU time */
+    _Atomic uint64_t managed, paged_in;                 /* bytes, and how many of them are on the card */
+    uint64_t stall_ns, stalled_ns, ran_ns;              /* owed to the bus; spent on it in this window; when it last ran */
 };
 
 struct sample {
@@ -50,7 +52,7 @@ struct card {
 
 struct node {
     char folder[1024], driver_version[32];
-    unsigned sample_ms, noise_percent, per_process_samples, allocation_us, context_ms;
+    unsigned sample_ms, noise_percent, per_process_samples, allocation_us, context_ms, bus_gb_per_s;
     unsigned card_count; /* the cards that this process can open; MIG instances follow their parent */
     struct card cards[MAX_CARDS];
 };
@@ -62,9 +64,14 @@ bool open_node(void);
 struct client *join_card(struct card *);
 int client_pid(const struct client *); /* -1 if dead, 0 if outside the caller's PID namespace */
 uint64_t client_memory(const struct client *);
+uint64_t room_for_pages(struct card *); /* what other memory leaves */
 uint64_t card_free_memory(struct card *);
 bool take_memory(struct card *, struct client *, uint64_t bytes);
 void return_memory(struct client *, uint64_t bytes);
+
+/* paging.c */
+uint64_t paged_memory(const struct card *);
+uint64_t touch_pages(struct card *, struct client *, uint64_t work_ns); /* returns the time on the bus */
 
 /* timeline.c */
 uint64_t now_ns(void);

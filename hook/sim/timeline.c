@@ -44,8 +44,9 @@ static void close_window(struct card_state *state) {
     for (uint32_t i = 0; i < state->client_count; i++) {
         struct client *client = &state->clients[i];
         uint64_t busy = client->done_ns - client->sampled_ns;
-        if (busy == 0) continue;
         client->sampled_ns += busy;
+        busy += client->stalled_ns, client->stalled_ns = 0; /* a kernel that waits for a page is running */
+        if (busy == 0) continue;
         card_busy += busy;
         struct sample sample = {state->window_end_ns, i, noisy_percent(state, busy)};
         state->samples[state->sample_count++ % MAX_SAMPLES] = sample;
@@ -69,14 +70,16 @@ static struct client *take_turn(struct card_state *state) {
     return NULL;
 }
 
-static void play_until(struct card_state *state, uint64_t now) {
+static void play_until(struct card *card, uint64_t now) {
+    struct card_state *state = card->state;
     uint64_t window = node.sample_ms * 1000000ull;
     while (state->clock_ns < now) {
         struct client *client = take_turn(state);
         uint64_t step = min(now, state->window_end_ns) - state->clock_ns;
         if (client) {
-            step = min(step, min(state->slice_left_ns, backlog(client)));
-            client->done_ns += step;
+            step = min(step, min(state->slice_left_ns, client->stall_ns ?: backlog(client)));
+            if (client->stall_ns) client->stall_ns -= step, client->stalled_ns += step;
+            else client->done_ns += step, client->stall_ns = touch_pages(card, client, step);
             state->slice_left_ns -= step;
         }
         state->clock_ns += step;
@@ -95,7 +98,7 @@ void lock_timeline(struct card *card) {
         uint64_t since = card->state->locked_at_ns, now = now_ns();
         bool available = since == 0 || now - since > ABANDONED_LOCK_NS; /* its holder was stopped or killed */
         if (available && atomic_compare_exchange_strong(&card->state->locked_at_ns, &since, now)) {
-            play_until(card->state, now);
+            play_until(card, now);
             return;
         }
         sched_yield();
@@ -120,7 +123,7 @@ bool work_is_done(struct card *card, struct client *client, uint64_t mark) {
 
 void wait_for_work(struct card *card, struct client *client, uint64_t mark) {
     while (!work_is_done(card, client, mark)) {
-        int64_t left = mark - client->done_ns;
+        int64_t left = mark - client->done_ns + client->stall_ns;
         if (left > (int64_t)(2 * WAKE_UP_NS)) sleep_ns(left - WAKE_UP_NS);
         else sched_yield();
     }

@@ -26,6 +26,7 @@ from dra_kubelet_plugin.offer.devices import describe_withheld, slice_specs
 from dra_kubelet_plugin.offer.publisher import Publisher
 from dra_kubelet_plugin.offer.selection import parse_rules, rivals, select
 from dra_kubelet_plugin.offer.surroundings import Surroundings
+from dra_kubelet_plugin.offer.swap import SwapPolicy, parse_swap
 from dra_kubelet_plugin.server import DraService, HealthService, Registration, serving
 from dra_kubelet_plugin.settings import Settings
 
@@ -39,11 +40,13 @@ STUCK_SECONDS = 300
 class Plugin:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api, self._settings, self._rules = api, settings, parse_rules(settings.selection)
-        self._wake = threading.Event()
+        self._swap_rules, self._wake = parse_swap(settings.swap), threading.Event()
         self._checkpoint = Checkpoint(settings.state_dir)
         self._governor = Governor()
         self._inventory = Inventory(settings, self._checkpoint)
-        self._preparer = Preparer(settings, self._checkpoint, self._inventory, self._governor)
+        self._preparer = Preparer(
+            settings, self._checkpoint, self._inventory, self._governor, self._swap_policy
+        )
         self._publisher = Publisher(api, settings.node)
         self._surroundings = Surroundings(api, settings.node, self._wake.set, self._publisher.check)
         self._recorder = Recorder(api, "aliquot-plugin")
@@ -87,6 +90,11 @@ class Plugin:
                     self._last_turn = time.monotonic()
         self._surroundings.stop()
         self._recorder.close()
+
+    def _swap_policy(self, patience: float = LOOK_SECONDS) -> SwapPolicy:
+        """It may wait, as a prepare can come before the node's labels."""
+        self._surroundings.wait_until_known(patience)
+        return self._swap_rules.policy(node.labels if (node := self._surroundings.node) else {})
 
     def _wake_at(self, stop: threading.Event) -> None:
         stop.wait()
@@ -156,7 +164,8 @@ class Plugin:
         settings, cards, node = self._settings, self._inventory.hardware.cards, self._surroundings.node
         if node is None or not self._surroundings.wait_until_known(0):
             return
-        faults = self._checkpoint.node.faults
+        faults, swap = self._checkpoint.node.faults, self._swap_policy()
+        self._governor.swap.turn_seconds = swap.turn_seconds
         withheld = self._withheld(node) | {
             name: ("health", f"unhealthy: {faults[uuid].reason}")
             for name, uuid in self._physical.items()
@@ -164,12 +173,12 @@ class Plugin:
         }
         offered = {name: card for name, card in cards.items() if name not in withheld}
         if withheld:
-            message, facts = describe_withheld(withheld, cards, settings.allocator)
+            message, facts = describe_withheld(withheld, cards, settings.allocator, swap)
             self._tenants.tell_node("GpuWithheld", message, warning=False, facts=facts)
         paused = Halt.stage_now(self._surroundings.halt) is not None
         closed = set(offered) if paused else recovery.draining_devices(self._api, settings, self._checkpoint)
         self._offered = set(offered)
-        self._publisher.publish(slice_specs(settings.node, offered, settings.allocator, closed))
+        self._publisher.publish(slice_specs(settings.node, offered, settings.allocator, closed, swap))
 
     def _withheld(self, node: Node) -> dict[str, tuple[str, str]]:
         """The cause and its wording, by device name."""
@@ -211,6 +220,7 @@ class Plugin:
                 findings.get(name, CardFinding(())),
                 healthy=self._physical.get(name, uuid) not in record.faults,
                 offered=name in self._offered,
+                swap=self._swap_policy(0),
             )
             for uuid, name in record.names.items()
             if name in findings or uuid in record.faults

@@ -19,6 +19,7 @@ class Settings:
     cdi_dir: Path = Path("/var/run/cdi")
     run_dir: Path = Path("/run/aliquot")
     selection: str = "[]"  # the chart's rules for which GPUs to offer, as JSON
+    swap: str = "{}"  # the chart's values, as JSON
     unified_memory_mib: int | None = None  # for cards with no figure of their own
     evict: bool = False  # a pod past its limit
 

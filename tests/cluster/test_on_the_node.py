@@ -24,6 +24,8 @@ VALUES = (
     f"env.OTEL_EXPORTER_OTLP_ENDPOINT=http://{NODE_ADDRESS}:4318",
     "env.OTEL_BSP_SCHEDULE_DELAY=200",
     "deviceClasses.small.defaults.memory=512Mi",
+    "swap.ratio=2",
+    "swap.hostMemory=8Gi",
 )
 REFUSED = "CUDA_ERROR_OUT_OF_MEMORY"
 # What each pod of each example sees. With no gate, capacity.requests is dropped, as its example says.
@@ -34,6 +36,7 @@ EXAMPLES = {
     "quota": {"within": 2048},
     "selectors": {"choosy": 2048},
     "shared-claim": {"one": 1536, "other": 1536},
+    "swap": {"notebook-a": 5120, "notebook-b": 5120},
     "two-gpus": {"pair": 2048},
     "two-pods": {"small": 1024, "large": 2048},
 }
@@ -138,7 +141,9 @@ def test_a_claim_created_with_any_spacing_and_key_order_is_allocated_and_can_be_
 
 
 def test_a_bad_share_gets_an_event_and_other_claims_go_on(space):
-    space.create(claim("bad", memory="64Mi", swap=True), pod("bad"), claim("good", memory="1Gi"), pod("good"))
+    space.create(
+        claim("bad", memory="64Mi", swap="maybe"), pod("bad"), claim("good", memory="1Gi"), pod("good")
+    )
     assert space.output("good")["cuda_total_mib"] == 1024
     for kind in ("Pod", "ResourceClaim"):
         message = space.event("bad", "GpuClaimInvalid", kind)
@@ -154,6 +159,7 @@ def test_a_bad_share_gets_an_event_and_other_claims_go_on(space):
         ({"memory": "4096m"}, "such as 4096Mi"),
         ({"cores": 150}, "from 0 to 100"),
         ({"cores": 0.5}, "from 0 to 100"),
+        ({"swap": True, "cores": 30}, "turns can't guarantee"),
         ({"memroy": "1Gi"}, "no field memroy"),
         ({"kind": "GpuGrant", "shares": []}, "Only Aliquot's controller"),
     ],

@@ -77,6 +77,7 @@ def test_the_schedulers_shares_are_enforced_and_fill_every_gpu(space):
         (claim("x", memory="4 GiB", cores="30%"), "capacity: {requests: {memory: 4Gi, cores: 30}}"),
         (claim("x", capacity(count=2, memory="1Gi")), "one request for each GPU"),
         (claim("x", first_available("gpu", all=option(allocationMode="All"))), "one request for each GPU"),
+        (claim("x", swap=True), "swap needs allocator: controller"),
         (claim("x", capacity(memory="1024")), "at least 128Mi"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 
 from dra_hook.ledger import Method
 from tests.support.pacing import TOLERANCE, WORKLOADS, Bench
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.paced
 CEILINGS = (10, 30, 50, 80)
@@ -70,3 +71,18 @@ def test_two_shares_in_one_container_add_their_cores(machine):
     first = machine.share(governed=True, cores=20)
     machine.share(governed=True, cores=30, beside=first)
     assert Bench(machine).steady((first.start(), "full_queue"))[0].percent == pytest.approx(50, abs=TOLERANCE)
+
+
+def test_each_gpu_has_its_own_turns(simulate):
+    machine, agents = simulate("2xRTX2060"), []
+    for gpu in (0, 0, 1):
+        share = machine.share(6000, gpu, swap=True, turns={"turn_seconds": 3600})
+        agents.append(agent := share.start(gpu))
+        assert agent.allocate(5000) == 0
+        agent.ledger = share.ledger
+    holder, waiting, elsewhere = agents
+    holder.send("compute", 10**9, 3600)
+    eventually(lambda: holder.ledger.counters().launches)
+    waiting.send("compute", 10**9, 0.1)
+    assert len(elsewhere.compute(10**9, 0.1)) == 2
+    assert waiting.ledger.counters().launches == 0

@@ -68,3 +68,21 @@ def test_a_call_that_may_synchronise_ruins_a_capture(machine):
     process = machine.unhooked()
     with pytest.raises(CudaError, match="901"):
         process.run("capture(lambda on: allocate(1))")
+
+
+@pytest.mark.paced
+def test_managed_memory_pages_in_at_the_buss_speed_and_thrashes_when_it_does_not_fit(simulate):
+    machine = simulate(bus_gb_per_s=6)
+    first, second = machine.unhooked(), machine.unhooked()
+    assert [agent.allocate(5400, "managed") for agent in (first, second)] == [0, 0]
+
+    def seconds(*agents):
+        spans = [agent.answer() for agent in [one.send("compute", 10**9, 0.5) for one in agents]]
+        return max(batches[-1][1] for batches in spans) - min(batches[0][0] for batches in spans)
+
+    assert machine.used_mib() == 192
+    assert seconds(first) >= 0.5 + 0.95 * 5400 * 2**20 / 6e9
+    assert machine.used_mib() == pytest.approx(192 + 5400, abs=50)
+    assert seconds(first, second) > 4
+    assert machine.used_mib() == 6144
+    assert machine.unhooked().allocate(5000) == 0  # pages give way

@@ -284,13 +284,27 @@ def work(kind, speed, marks):
 governors = []
 
 
-def govern(share_dir):
+def compute(speed, seconds, batch=0.05):
+    """That much work in batches of 5 ms kernels. Returns when each batch began to run, and when it ended."""
+    launch, spans = Work(speed).launcher(0.005), []
+    for _ in range(round(seconds / batch)):
+        launch()
+        began = time.monotonic()
+        for _ in range(round(batch / 0.005) - 1):
+            launch()
+        cuda.cuCtxSynchronize()
+        spans.append((began, time.monotonic()))
+    return spans
+
+
+def govern(share_dir, swap=None):
     from dra_hook.governor import Governor
 
     if not governors:
         nvml()
         governors.append(Governor())
         threading.Thread(target=governors[0].run, args=(threading.Event(),), daemon=True).start()
+    vars(governors[0].swap).update(swap or {})
     governors[0].add(Path(share_dir))
     governors[0].tick()
 

@@ -103,13 +103,13 @@ class Machine:
         """An unhooked process with no context, which also runs the governor."""
         return self.agent()
 
-    def share(self, mib=1024, gpu=0, governed=False, beside=None, **limits):
-        """`beside` puts it in the same container as another."""
+    def share(self, mib=1024, gpu=0, governed=False, beside=None, turns=None, **limits):
+        """`beside` puts it in the same container as another. `turns` has the governor's SwapSettings."""
         parent = beside.folder.parent if beside else Path(tempfile.mkdtemp(dir=self.folder))
         folder = parent / f"share-{len(list(parent.iterdir()))}"
         create_share(folder, Limits(self.uuids[gpu], mib * MIB, **limits))
-        if governed:
-            self.outside.govern(str(folder))
+        if governed or turns:
+            self.outside.govern(str(folder), turns)
         return Share(self, folder)
 
     def used_mib(self, gpu=0):

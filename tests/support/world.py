@@ -16,6 +16,7 @@ from dra_controller.writes import Outcome
 from dra_driver.sandbox.api_nodes import simulated_cards
 from dra_hook.simulator import parse_gpus
 from dra_kubelet_plugin.offer.devices import slice_specs
+from dra_kubelet_plugin.offer.swap import NO_SWAP
 from tests.support import objects
 
 KINDS = {
@@ -30,9 +31,9 @@ KINDS = {
 }
 
 
-def node_objects(name, gpus, labels=None, cpu="16", **spec):
+def node_objects(name, gpus, labels=None, cpu="16", swap=NO_SWAP, **spec):
     status = {"allocatable": {"cpu": cpu, "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]}
-    (published,) = slice_specs(name, simulated_cards(name, parse_gpus(gpus)), "controller")
+    (published,) = slice_specs(name, simulated_cards(name, parse_gpus(gpus)), "controller", swap=swap)
     published["pool"]["generation"] = 1
     return (
         {"kind": "Node", "metadata": {"name": name, "labels": labels or {}}, "spec": spec, "status": status},

@@ -30,6 +30,10 @@ def rendered(*values):
         (["alocator=scheduler"], "alocator"),
         (["placement=tight"], "binpack"),
         (["gpus[0].exlude[0]=1"], "exlude"),
+        (["swap.ratio=1.5"], "set swap.hostMemory"),
+        (["swap.nodes[0].ratio=2"], "set swap.hostMemory"),
+        (["swap.ratio=0"], "swap/ratio"),
+        (["swap.ratio=2", "swap.hostMemory=8Gi", "allocator=scheduler"], "Use allocator: controller"),
         (["allocator=scheduler", "deviceClasses.small.defaults.memory=1Gi"], "can't read default amounts"),
     ],
 )
@@ -44,7 +48,9 @@ def test_no_role_has_a_wildcard_or_a_secret_and_the_plugin_evicts_only_if_told_t
             [one["rules"] for (_, role), one in rendered(*values).items() if "rules" in one and name in role]
         )
 
-    assert not any(word in rules("aliquot", "evictOverLimit=true") for word in ("*", "secrets"))
+    assert not any(
+        word in rules("aliquot", "evictOverLimit=true", "compat.enabled=true") for word in ("*", "secrets")
+    )
     assert "resourceclaims/binding" in rules("controller")
     assert ("eviction" in rules("plugin"), "eviction" in rules("plugin", "evictOverLimit=true")) == (
         False,

@@ -110,6 +110,7 @@ def test_it_stays_readable_at_a_thousand_nodes(opened, report):
                 chance.choice([8, 20, 40]) * 1024,
                 0,
                 False,
+                False,
                 900,
                 1024,
             )

@@ -57,7 +57,7 @@ def test_cores_spellings(written):
         ({"priority": "low"}, "'normal' or 'high'"),
         ({"memroy": "1Gi"}, "p.memroy: unknown field. Did you mean memory?"),
         ({"nvidia.com/gpumem": 1}, "Did you mean memory?"),
-        ({"swap": True}, "p.swap: swapping to host RAM is not available"),
+        ({"swap": "maybe"}, 'p.swap: "maybe" is not valid'),
         ({"kind": "GpuGrant"}, "only the controller"),
         ({"apiVersion": "v2"}, "Write apiVersion: aliquot.dev/v1"),
     ],

@@ -122,7 +122,7 @@ def test_all_of_a_pods_claims_go_to_one_node_and_a_shared_claim_ties_the_next_po
     ("requests", "more", "advice"),
     [
         ([], {"memory": "64Mi"}, 'spec.devices.config[0].opaque.parameters.memory: "64Mi" is too small'),
-        ([], {"swap": True}, "swap: swapping to host RAM is not available"),
+        ([], {"swap": True, "cores": 10}, "swap can't go with cores: 10"),
         ([request(device_class="gpu.aliquot.dv")], {"memory": "1Gi"}, "no DeviceClass gpu.aliquot.dv"),
         ([request(), request("nic", device_class="nic")], {}, "Move that request to a claim of its own"),
         ([request(count=33)], {}, "a claim can hold 32 devices"),

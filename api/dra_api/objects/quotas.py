@@ -1,13 +1,14 @@
-"""ResourceQuotas, as far as they concern our two keys."""
+"""ResourceQuotas, as far as they concern our keys."""
 
 import math
 from dataclasses import dataclass
 
 from dra_api.amounts import MIB
-from dra_api.names import QUOTA_CORES, QUOTA_MEMORY
+from dra_api.fit import Amounts
+from dra_api.names import QUOTA_CORES, QUOTA_MEMORY, QUOTA_SWAP
 from dra_api.objects.meta import Json, Meta, quantity
 
-_UNITS = {QUOTA_MEMORY: MIB, QUOTA_CORES: 1}
+UNITS = {QUOTA_MEMORY: MIB, QUOTA_CORES: 1, QUOTA_SWAP: MIB}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,9 +25,17 @@ class Quota:
         return cls(Meta.parse(raw), _amounts(hard), _amounts(used))
 
 
+def charge_of(taken: Amounts) -> dict[str, int]:
+    return {
+        QUOTA_MEMORY: taken.memory_mib,
+        QUOTA_CORES: taken.cores,
+        QUOTA_SWAP: taken.memory_mib * taken.swap,
+    }
+
+
 def written(key: str, amount: int) -> str:
-    return f"{amount}Mi" if key == QUOTA_MEMORY else str(amount)
+    return str(amount) if key == QUOTA_CORES else f"{amount}Mi"
 
 
 def _amounts(raw: Json) -> dict[str, int]:
-    return {key: math.floor(quantity(raw[key]) / unit) for key, unit in _UNITS.items() if key in raw}
+    return {key: math.floor(quantity(raw[key]) / unit) for key, unit in UNITS.items() if key in raw}

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dra_api.amounts import MIB
+from dra_api.fit import why_no_swap
 from dra_api.names import DRIVER
 from dra_api.objects.meta import Json, Meta, quantity
 from dra_api.objects.taints import Taint, parse_taints
@@ -28,6 +29,14 @@ class Gpu:
     def attribute(self, name: str) -> str | int | bool | None:
         found = self.attributes.get(qualified(name))
         return found.value if found else None
+
+    def number(self, name: str) -> int:
+        value = self.attribute(name)
+        return value if isinstance(value, int) else 0
+
+    def why_no_swap(self) -> str:
+        capability, kind, source = map(self.attribute, ("cudaComputeCapability", "type", "memorySource"))
+        return why_no_swap(str(capability or 0), kind == "mig", source == "configured")
 
 
 @dataclass(frozen=True, slots=True)

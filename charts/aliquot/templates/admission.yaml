@@ -24,6 +24,8 @@ spec:
       expression: >-
         variables.shares.map(s, s.filter(field, !(field in
         ["apiVersion", "kind", "memory", "cores", "burst", "priority", "placement", "swap"]))).filter(fields, size(fields) > 0)
+    - name: swapping
+      expression: variables.shares.filter(s, has(s.swap) && dyn(s.swap) in [dyn(true), dyn("true")])
     - name: unitless
       expression: >-
         variables.shares.filter(s, has(s.memory) && dyn(type(s.memory)) in [dyn(int), dyn(double), dyn(string)] &&
@@ -51,7 +53,13 @@ spec:
         variables.shares.all(s, !has(s.cores) || (dyn(type(s.cores)) in [dyn(int), dyn(double), dyn(string)] &&
         string(s.cores).matches("^\\s*[+]?0*(100|[0-9]{1,2})([.]0*)?\\s*%?\\s*$")))
       message: "GpuShare cores: give a whole percentage of the GPU's time, from 0 to 100."
+    - expression: '!variables.swapping.exists(s, has(s.cores) && string(s.cores).matches("[1-9]"))'
+      message: "GpuShare swap can't go with cores, which turns can't guarantee. Remove one of them."
     {{- if eq .Values.allocator "scheduler" }}
+    - expression: size(variables.swapping) == 0
+      message: >-
+        GpuShare swap needs allocator: controller. kube-scheduler allocates here, and can't keep swapping and
+        guaranteed shares apart.
     - expression: size(variables.amounts) == 0
       messageExpression: >-
         "kube-scheduler allocates here, and can't read the amounts in a GpuShare. Put them in the request: " +

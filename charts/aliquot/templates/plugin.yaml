@@ -1,4 +1,15 @@
 {{- $part := dict "root" . "component" "plugin" }}
+{{- $swap := .Values.swap | default dict }}
+{{- range prepend ($swap.nodes | default list) $swap }}
+{{- if gt (float64 (.ratio | default 1)) 1.0 }}
+{{- if not (or .hostMemory $swap.hostMemory) }}
+{{- fail "swap.ratio is above 1, so set swap.hostMemory to the RAM that each node sets aside for swapping, such as 64Gi." }}
+{{- end }}
+{{- if eq $.Values.allocator "scheduler" }}
+{{- fail "swap.ratio: kube-scheduler can't keep swapping and guaranteed shares apart. Use allocator: controller." }}
+{{- end }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -31,6 +42,7 @@ spec:
             - --host-root=/host
             - {{ printf "--kubelet-dir=%s" .Values.kubeletDir | quote }}
             - {{ printf "--gpus=%s" (toJson .Values.gpus) | quote }}
+            - {{ printf "--swap=%s" (toJson $swap) | quote }}
             - --{{ if not .Values.evictOverLimit }}no-{{ end }}evict
             {{- with .Values.unifiedMemory }}
             - {{ printf "--unified-memory=%s" . | quote }}

@@ -42,6 +42,7 @@ def share_of(pick: Pick) -> Share:
         cores=pick.need.cores,
         whole=pick.need.whole,
         whole_by_default=pick.need.whole and asked.memory is None and not pick.ask.admin,
+        swap=pick.need.swap,
         burst=bool(asked.burst),
         priority=asked.priority or "normal",
     )

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from dra_api.halt import Halt
-from dra_api.names import DRIVER, QUOTA_CORES, QUOTA_MEMORY, Allocator
+from dra_api.names import DRIVER, Allocator
 from dra_api.objects.allocation import Allocation
 from dra_api.objects.claims import Claim, DeviceClass
 from dra_api.objects.meta import Meta
 from dra_api.objects.node_selector import NodeSelector
 from dra_api.objects.pods import Pod
-from dra_api.objects.quotas import Quota
+from dra_api.objects.quotas import Quota, charge_of
 from dra_api.objects.volumes import Volume, VolumeClaim
 from dra_controller.core.demand import read_demand
 from dra_controller.core.fleet import Fleet
@@ -131,7 +131,7 @@ class Cluster:
                 if card.gpu.name == result.device
             )
             if not result.admin and (share := result.granted or next(named, None)):
-                charge.update({QUOTA_MEMORY: share.memory_mib, QUOTA_CORES: share.cores})
+                charge.update(charge_of(share))
         return charge
 
     def _count_pod(self, pod: Pod) -> None:

@@ -98,6 +98,11 @@ class _Reader:
         ]
         own = self._with_capacity(own, option)
         share = own.over(defaults)
+        if share.swap and share.cores:
+            self.problems.append(
+                f"{option.path}: swap can't go with cores: {share.cores}, "
+                "which turns can't guarantee. Set cores: 0, or remove swap"
+            )
         return Ask(
             option.name,
             option.class_name,

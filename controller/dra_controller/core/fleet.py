@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from dra_api.fit import Room
+from dra_api.fit import Room, spilled_mib
 from dra_api.grant import Share
 from dra_api.names import Allocator
 from dra_api.objects.allocation import Result
@@ -21,6 +21,7 @@ class Card(NamedTuple):
     room: Room
     holders: tuple[tuple[str, Share], ...]  # by claim UID
     offered: bool  # to this allocator
+    host_mib: int = 0  # what is left of its node's host RAM for swapping
 
 
 class Entry(NamedTuple):
@@ -139,12 +140,21 @@ class Fleet:
     def _recount(self, host: Host, gpus: list[Gpu]) -> None:
         by_name = {gpu.name: gpu for gpu in gpus}
         holders: dict[str, list[tuple[str, Share]]] = {gpu.uuid: [] for gpu in gpus}
+        hidden: dict[str, int] = {}
         for uid, results in host.holdings.items():
             for result in results:
                 gpu = by_name.get(result.device)
                 if (share := result.share(gpu) if gpu else result.granted) and share.uuid in holders:
                     holders[share.uuid].append((uid, share))
+                elif share and share.swap:
+                    hidden[share.uuid] = hidden.get(share.uuid, 0) + share.memory_mib
         host.cards = [_card(gpu, tuple(holders[gpu.uuid]), self.allocator) for gpu in gpus]
+        if host_mib := max((gpu.number("swapHostMiB") for gpu in gpus), default=0):
+            # A GPU that is withheld keeps its pods, and they their part of the host's RAM.
+            smallest = min(gpu.memory_mib for gpu in gpus)
+            host_mib -= spilled_mib(card.room for card in host.cards)
+            host_mib -= sum(max(0, held - smallest) for held in hidden.values())
+            host.cards = [card._replace(host_mib=host_mib) for card in host.cards]
         empty = sum(card.offered and not card.holders for card in host.cards)
         entries = {
             (card.gpu.memory_mib, Entry(card.room.memory_mib, empty, host.name, position))
@@ -164,7 +174,7 @@ class Fleet:
 
 
 def _card(gpu: Gpu, holders: tuple[tuple[str, Share], ...], allocator: Allocator) -> Card:
-    room = Room(gpu.memory_mib)
+    room = Room(gpu.memory_mib, headroom_mib=gpu.number("swapHeadroomMiB"))
     for _, share in holders:
         room = room.minus(share)
     return Card(gpu, room, holders, gpu.attribute("allocator") == allocator)

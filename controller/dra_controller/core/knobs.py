@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from dra_api.amounts import ALL_CORES, MIB, MIN_MEMORY_MIB, Mebibytes
-from dra_api.names import DRIVER, QUOTA_MEMORY
+from dra_api.names import DRIVER, QUOTA_CORES
 from dra_api.objects.claims import Selector
 from dra_api.objects.quotas import written
 from dra_api.objects.taints import Taint, Toleration, untolerated
@@ -29,6 +29,7 @@ class Change(NamedTuple):
 class Knob(NamedTuple):
     steps: int
     turn: Callable[[Job, int], tuple[Job, Change]]
+    alone: bool = False  # it is a trade, which can make other knobs' turns useless
 
 
 def knobs(fleet: Fleet, job: Job) -> Iterator[Knob]:
@@ -42,7 +43,7 @@ def knobs(fleet: Fleet, job: Job) -> Iterator[Knob]:
     yield from _of_pod(fleet, job)
     gpus = sum(max(ask.count or 16 for ask in asks) for one in job.demands for asks in one.requests)
     for allowance in job.allowances:
-        most = gpus * (largest if allowance.key == QUOTA_MEMORY else ALL_CORES)
+        most = gpus * (ALL_CORES if allowance.key == QUOTA_CORES else largest)
         yield _higher_quota(allowance, most + max(0, allowance.used - allowance.hard))
 
 
@@ -66,7 +67,9 @@ def _of_request(fleet: Fleet, job: Job, claim: int, index: int, largest: int) ->
         def turn(job: Job, step: int) -> tuple[Job, Change]:
             value = value_at(step)
             edit: Callable[..., Ask] = replace if field == "count" else with_share
-            change = Change("set", field, str(value).replace("False", "false"), claim, ask.name)
+            change = Change(
+                "set", field, str(value).lower() if isinstance(value, bool) else str(value), claim, ask.name
+            )
             return with_ask(job, claim, index, lambda one: edit(one, **{field: value})), change
 
         return Knob(steps, turn)
@@ -91,6 +94,8 @@ def _of_request(fleet: Fleet, job: Job, claim: int, index: int, largest: int) ->
     )
     if cores:
         yield setting("cores", cores, lambda step: cores - step)
+    elif ask.share.swap or any(card.room.headroom_mib for host in fleet.gpu_hosts() for card in host.cards):
+        yield setting("swap", 1, lambda _: not ask.share.swap)._replace(alone=True)
     for selector in ask.selectors:
         if selector.path.startswith("spec."):
             yield editing(Change("remove", selector.path), without([selector]))

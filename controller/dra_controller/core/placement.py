@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
+from dra_api.fit import fits
 from dra_api.objects.slices import qualified
 from dra_api.share import Placement as Policy
 from dra_controller.core.demand import Ask
@@ -38,18 +39,25 @@ class Placer:
 
     def place(self, only: Collection[str] | None = None) -> Placement | None:
         # A first choice on any node is better than a second choice on the best one.
+        swaps = any(ask.share.swap for asks in self._requests for ask in asks)
         for last_choice in range(max(map(len, self._requests))):
-            if placement := self._closest(self._feasible(last_choice, only), last_choice):
-                return placement
+            # Where swap is off, a swapping share would keep guaranteed ones off a card for nothing.
+            for needs_headroom in (True, False) if swaps else (False,):
+                if placement := self._closest(self._feasible(last_choice, only, needs_headroom), last_choice):
+                    return placement
         if self._gave_up:
             raise GaveUp
         return None
 
-    def _feasible(self, last_choice: int, only: Collection[str] | None) -> Iterator[Placement]:
+    def _feasible(
+        self, last_choice: int, only: Collection[str] | None, needs_headroom: bool
+    ) -> Iterator[Placement]:
         if self._job.pod.node:
             only = {self._job.pod.node}
         for host in self._candidates(last_choice, only):
-            if node_objection(self._job, host, self._fleet):
+            if (needs_headroom and not any(card.room.headroom_mib for card in host.cards)) or node_objection(
+                self._job, host, self._fleet
+            ):
                 continue
             if picks := self._search(host, Rules(self._spread, last_choice)):
                 yield Placement(host.name, picks)
@@ -98,8 +106,8 @@ class Placer:
                 return
             host = self._fleet.hosts[entry.node]
             card = host.cards[entry.position]
-            has_cores = ask.admin or ask.need(card.gpu.memory_mib).cores <= max(0, card.room.cores)
-            if has_cores and may_use(ask, card) and selects(ask, card.gpu, self._selectors):
+            has_room = ask.admin or fits(ask.need(card.gpu.memory_mib), card.room, card.host_mib)
+            if has_room and may_use(ask, card) and selects(ask, card.gpu, self._selectors):
                 seen.add(entry.node)
                 yield host
 
@@ -108,7 +116,7 @@ class Placer:
     ) -> Iterator[tuple[tuple[int, ...], Entry, Ask]]:
         need = ask.need(capacity)
         least = Entry(need.memory_mib, (ask.count or 1) if need.whole else 0, "", 0)
-        if ask.admin:
+        if ask.admin or need.swap:
             least = least._replace(free_mib=-(2**62))
         if only is None:
             entries = self._fleet.index[capacity].irange(least, reverse=self._spread)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from dra_api.amounts import MIN_MEMORY_MIB
 from dra_api.fit import Room, Shortfall, shortfall
-from dra_api.names import QUOTA_MEMORY
+from dra_api.objects.quotas import charge_of
 from dra_api.objects.taints import untolerated
 from dra_controller.core.demand import Ask
 from dra_controller.core.fleet import Card, Fleet, Host
@@ -29,8 +29,25 @@ Cause = Literal[
     "not-empty",
     "held-whole",
     "held-by-default",
+    "no-swap",
+    "swapping",
+    "guaranteed",
+    "swap-ratio",
+    "swap-host",
 ]
-WAITING_HELPS: tuple[Cause, ...] = ("fits", "memory", "cores", "not-empty", "held-whole", "held-by-default")
+# The closest to fitting first.
+WAITING_HELPS: tuple[Cause, ...] = (
+    "fits",
+    "cores",
+    "memory",
+    "swap-host",
+    "swap-ratio",
+    "not-empty",
+    "swapping",
+    "guaranteed",
+    "held-by-default",
+    "held-whole",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,9 +160,13 @@ def judge(ask: Ask, card: Card, selectors: Selectors) -> Verdict:
         return Verdict(card, "tiny-share")
     if not can_enforce(need, card.gpu):
         return Verdict(card, "mig-cores")
+    if need.swap and (reason := card.gpu.why_no_swap()):
+        return Verdict(card, "no-swap", detail=reason)
     if need.memory_mib > card.gpu.memory_mib:
-        return Verdict(card, "too-small", Shortfall("memory", need, Room(card.gpu.memory_mib)))
-    lack = shortfall(need, card.room)
+        return Verdict(
+            card, "too-small", Shortfall("memory", need, Room(card.gpu.memory_mib), card.gpu.memory_mib)
+        )
+    lack = shortfall(need, card.room, card.host_mib)
     if lack and any(share.whole_by_default for _, share in card.holders):
         return Verdict(card, "held-by-default", lack)
     return Verdict(card, lack.lacks if lack else "fits", lack)
@@ -153,30 +174,24 @@ def judge(ask: Ask, card: Card, selectors: Selectors) -> Verdict:
 
 def distance(verdict: Verdict) -> tuple[int, int]:
     """Lower for a GPU that is closer to fitting."""
-    order = (
-        "fits",
-        "cores",
-        "memory",
-        "not-empty",
-        "held-by-default",
-        "held-whole",
-        "too-small",
-        "selector-error",
-    )
+    order = (*WAITING_HELPS, "too-small", "no-swap", "selector-error")
     rank = (
         order.index(verdict.cause) if verdict.cause in order else len(order) + (verdict.cause == "selector")
     )
     if verdict.lack is None:
         return rank, 0
     need, room = verdict.lack.need, verdict.lack.room
-    return rank, need.cores - room.cores if verdict.cause == "cores" else need.memory_mib - room.memory_mib
+    return (
+        rank,
+        need.cores - room.cores if verdict.cause == "cores" else need.memory_mib - verdict.lack.free_mib,
+    )
 
 
 def _over_quota(fleet: Fleet, job: Job, selectors: Selectors) -> OverQuota | None:
     placement = Placer(fleet, replace(job, allowances=()), selectors).place() if job.allowances else None
     needs = [pick.need for pick in placement.picks if not pick.ask.admin] if placement else []
     for allowance in job.allowances:
-        needed = sum(need.memory_mib if allowance.key == QUOTA_MEMORY else need.cores for need in needs)
+        needed = sum(charge_of(need)[allowance.key] for need in needs)
         if needed and allowance.used + needed > allowance.hard:
             return OverQuota(allowance, needed)
     return None

@@ -50,7 +50,7 @@ class Remedies:
         """The least turn of each knob that is enough alone; failing that, of several together."""
         all_knobs = list(knobs(self._fleet, self._job))
         alone = [remedy for knob in all_knobs if (remedy := self._least([knob]))]
-        together = None if alone else self._least(all_knobs)
+        together = None if alone else self._least([knob for knob in all_knobs if not knob.alone])
         return [together] if together else alone
 
     def by_ending_claims(self, node: str) -> Remedy | None:

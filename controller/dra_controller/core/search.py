@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dra_api.amounts import MIN_MEMORY_MIB
-from dra_api.fit import Need, fits
-from dra_api.names import QUOTA_CORES, QUOTA_MEMORY
+from dra_api.fit import Need, fits, spilled_mib
+from dra_api.names import QUOTA_MEMORY
 from dra_api.objects.claims import Constraint, applies_to
+from dra_api.objects.quotas import charge_of
 from dra_api.objects.slices import Attribute, Gpu
 from dra_api.objects.taints import untolerated
 from dra_api.share import GpuShare
@@ -45,7 +46,10 @@ def may_use(ask: Ask, card: Card) -> bool:
     if not card.offered or (card.gpu.taints and untolerated(card.gpu.taints, ask.tolerations)):
         return False
     need = ask.need(card.gpu.memory_mib)
-    return ask.admin or (need.memory_mib >= MIN_MEMORY_MIB and can_enforce(need, card.gpu))
+    if ask.admin:
+        return True
+    can_swap = not need.swap or (need.memory_mib <= card.gpu.memory_mib and not card.gpu.why_no_swap())
+    return need.memory_mib >= MIN_MEMORY_MIB and can_enforce(need, card.gpu) and can_swap
 
 
 def can_enforce(need: Need, gpu: Gpu) -> bool:
@@ -61,9 +65,8 @@ class NodeSearch:
         self._picks: list[Pick] = []
         self._taken: dict[tuple[int, Constraint], list[Attribute]] = {}
         self._matching: dict[int, list[int]] = {}
-        left = {allowance.key: allowance.hard - allowance.used for allowance in job.allowances}
-        self._memory_left = left.get(QUOTA_MEMORY, float("inf"))
-        self._cores_left = left.get(QUOTA_CORES, float("inf"))
+        self._left = {allowance.key: allowance.hard - allowance.used for allowance in job.allowances}
+        self._host_mib = host.cards[0].host_mib if host.cards else 0
         self._requests = [
             (claim, asks[: rules.last_choice + 1])
             for claim, demand in enumerate(job.demands)
@@ -86,7 +89,8 @@ class NodeSearch:
         least = (
             min(self._least_memory(ask) * (ask.count or 1) for ask in asks) for _, asks in self._requests
         )
-        return sum(least) <= min(self._memory_left, sum(max(0, room.memory_mib) for room in self._rooms))
+        free = sum(max(0, room.memory_mib + room.headroom_mib) for room in self._rooms)
+        return sum(least) <= min(self._left.get(QUOTA_MEMORY, free), free)
 
     def _fill(self, position: int) -> bool:
         if position == len(self._requests):
@@ -118,11 +122,11 @@ class NodeSearch:
                 claim, ask, index, constraints
             ):
                 continue
-            before = self._rooms[index], self._memory_left, self._cores_left
+            before = self._rooms[index], self._left, self._host_mib
             self._take(claim, ask, index, constraints)
             if self._choose(position, ask, candidates[place + 1 :], count - 1):
                 return True
-            self._rooms[index], self._memory_left, self._cores_left = before
+            self._rooms[index], self._left, self._host_mib = before
             self._picks.pop()
             for key in constraints:
                 self._taken[key].pop()
@@ -142,8 +146,8 @@ class NodeSearch:
 
     def _has_room(self, ask: Ask, index: int, at_start: bool = False) -> bool:
         card = self._cards[index]
-        room = card.room if at_start else self._rooms[index]
-        return (ask.admin or fits(ask.need(card.gpu.memory_mib), room)) and may_use(ask, card)
+        room, host_mib = (card.room, card.host_mib) if at_start else (self._rooms[index], self._host_mib)
+        return (ask.admin or fits(ask.need(card.gpu.memory_mib), room, host_mib)) and may_use(ask, card)
 
     def _preference(self, ask: Ask, index: int) -> tuple[int, int]:
         room = self._rooms[index]
@@ -168,7 +172,10 @@ class NodeSearch:
         if ask.admin:
             return True
         need = ask.need(gpu.memory_mib)
-        return need.memory_mib <= self._memory_left and (not need.cores or need.cores <= self._cores_left)
+        if need.swap and not self._has_room(ask, index):  # an earlier pick may have taken the host's RAM
+            return False
+        charge = charge_of(need) if self._left else {}
+        return all(not charge[key] or charge[key] <= left for key, left in self._left.items())
 
     def _take(self, claim: int, ask: Ask, index: int, constraints: list[tuple[int, Constraint]]) -> None:
         gpu = self._cards[index].gpu
@@ -177,9 +184,9 @@ class NodeSearch:
         for key in constraints:
             self._taken.setdefault(key, []).append(gpu.attributes[key[1].attribute])
         if not ask.admin:
-            self._rooms[index] = self._rooms[index].minus(need)
-            self._memory_left -= need.memory_mib
-            self._cores_left -= need.cores
+            before, self._rooms[index] = self._rooms[index], self._rooms[index].minus(need)
+            self._host_mib -= spilled_mib([self._rooms[index]]) - spilled_mib([before]) if need.swap else 0
+            self._left = {key: left - charge_of(need)[key] for key, left in self._left.items()}
 
     def _likeness(self, index: int) -> Hashable:
         """Equal for GPUs that nothing in this job can tell apart, so that only one of them is tried."""

@@ -38,12 +38,18 @@ _CAUSES: dict[Cause, tuple[str, str]] = {
     "memory": ("has too little memory free", "have too little memory free"),
     "cores": ("has too few cores free", "have too few cores free"),
     "not-empty": ("is shared by other claims", "are shared by other claims"),
+    "no-swap": ("can't swap", "can't swap"),
+    "swapping": ("has swapping shares", "have swapping shares"),
+    "guaranteed": ("has guaranteed shares", "have guaranteed shares"),
+    "swap-ratio": ("is at its swap.ratio", "are at their swap.ratio"),
+    "swap-host": ("has too little swap.hostMemory left", "have too little swap.hostMemory left"),
     "held-whole": ("is held whole by another claim", "are each held whole by another claim"),
     "held-by-default": (
         "is held whole because its claim named no memory",
         "are each held whole because their claims named no memory",
     ),
 }
+_LESS_MEMORY_HELPS = {"memory", "not-empty", "too-small", "swap-ratio", "swap-host"}
 
 
 def counted(number: int, noun: str) -> str:
@@ -94,7 +100,7 @@ def explain(rejection: Rejection, claims: Sequence[str]) -> str:
 
 def wanted(ask: Ask) -> str:
     share = ask.share
-    whole = share.memory in (None, ALL_MEMORY) and share.cores in (None, ALL_CORES)
+    whole = share.memory in (None, ALL_MEMORY) and share.cores in (None, ALL_CORES) and not share.swap
     gpus = {None: "every matching GPU of a node", 1: "one GPU"}.get(
         ask.count, f"{ask.count} distinct GPUs on one node"
     )
@@ -102,13 +108,13 @@ def wanted(ask: Ask) -> str:
         return gpus
     if whole:
         return f"{gpus}, whole" + (", as it names no memory" if share.memory is None else "")
-    cores = f" and {share.cores} cores" if share.cores else ""
+    cores = f" and {share.cores} cores" if share.cores else ", swapping," if share.swap else ""
     each = "" if ask.count in (None, 1) else "each of "
     return f"{share.memory or 'all of the memory'}{cores} on {each}{gpus}"
 
 
 def verdict_text(verdict: Verdict) -> str:
-    if verdict.cause in ("memory", "cores", "not-empty"):
+    if verdict.lack and verdict.cause not in ("too-small", "held-by-default"):
         return str(verdict.lack)
     if verdict.cause == "too-small":
         return f"has only {verdict.card.gpu.memory_mib}Mi in all"
@@ -147,7 +153,9 @@ def _the_others(others: Sequence[Verdict], qualifying: int) -> str:
         return ", and it has no more"
     text = f"; the other {_causes(causes)}" if len(causes) == 1 and qualifying else f"; {_causes(causes)}"
     nearest = others[0]
-    has_figures = nearest.cause in ("memory", "cores", "too-small") or nearest.detail
+    has_figures = (
+        nearest.cause in ("memory", "cores", "too-small", "swap-ratio", "swap-host") or nearest.detail
+    )
     return text + (f" ({nearest.card.gpu.name} {verdict_text(nearest)})" if has_figures else "")
 
 
@@ -158,9 +166,9 @@ def _advice(rejection: NoGpus, others: Sequence[Verdict], qualifying: int) -> st
     options = [f"for {counted(qualifying, 'GPU')}"] if qualifying and count else []
     if missing and (count is None or len(missing) + qualifying == count):
         causes, rooms = {one.cause for one in missing}, [one.card.room for one in missing]
-        free_mib, free_cores = min(room.memory_mib for room in rooms), min(room.cores for room in rooms)
+        free_mib, free_cores = min(map(_free_mib, missing)), min(room.cores for room in rooms)
         has_cores = (rejection.ask.share.cores or 0) <= max(0, free_cores)
-        if causes <= {"memory", "not-empty", "too-small"} and free_mib >= MIN_MEMORY_MIB and has_cores:
+        if causes <= _LESS_MEMORY_HELPS and free_mib >= MIN_MEMORY_MIB and has_cores:
             options.append(f"for {free_mib}Mi or less")
         elif causes == {"cores"}:
             options.append(f"for {free_cores} cores or fewer" if free_cores > 0 else "for no cores")
@@ -168,6 +176,13 @@ def _advice(rejection: NoGpus, others: Sequence[Verdict], qualifying: int) -> st
     if rejection.never:
         return f"Waiting won't help. {ask or 'Change the request, or add a node that suits it'}."
     return f"{ask}, or wait for another claim to end." if ask else "It starts when another claim ends."
+
+
+def _free_mib(verdict: Verdict) -> int:
+    card, lack = verdict.card, verdict.lack
+    if not lack or not card.room.admits(lack.need):
+        return 0
+    return min(card.gpu.memory_mib, card.room.free_for(lack.need, card.host_mib))
 
 
 def _causes(causes: Counter[Cause]) -> str:

@@ -66,7 +66,9 @@ def _of_host(picture: Picture, job: Job, ask: Ask, host: Host) -> Iterator[GpuVe
         ]
         holders += [f"{len(largest) - HOLDERS_SHOWN} more"] * (len(largest) > HOLDERS_SHOWN)
         text = wording.verdict_text(verdict) + (
-            f", with {card.room.memory_mib}Mi free" if verdict.cause == "fits" else ""
+            f", with {card.room.free_for(ask.need(card.gpu.memory_mib), card.host_mib)}Mi free"
+            if verdict.cause == "fits"
+            else ""
         )
         yield GpuVerdict(*named, verdict.cause, text, holders)
     for one in picture.withheld.get(host.name, ()):

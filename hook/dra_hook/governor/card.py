@@ -12,10 +12,11 @@ import pynvml
 
 from dra_api.amounts import ALL_CORES, MIB
 from dra_hook.governor.division import Demand, divide
-from dra_hook.governor.pacer import UNKNOWN_COST, Pacer
+from dra_hook.governor.pacer import UNKNOWN_COST
 from dra_hook.governor.sampling import LONGEST_PERIOD, Reading, Sampler
-from dra_hook.ledger import Ledger, Method, Process
-from dra_hook.share import Limits
+from dra_hook.governor.swapping import Swapping, SwapSettings
+from dra_hook.governor.tenant import Tenant
+from dra_hook.ledger import Method, Process
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +28,11 @@ NEARLY = 0.85
 FULL = 0.975  # just under what is divided, since samples are noisy
 
 
-class Tenant:
-    def __init__(self, share_dir: Path, limits: Limits, now: float) -> None:
-        self.limits = limits
-        self.ledger = Ledger(share_dir)
-        self.counters = self.ledger.counters()
-        # The cost is in the ledger if an earlier governor learned it.
-        cost = self.counters.cost_ns / 1e9 or None
-        self.pacer = Pacer(now, self.counters.launches, self.counters.throttled_ns, cost)
-        self.processes: list[Process] = []
-
-
 class Card:
-    def __init__(self, uuid: str) -> None:
+    def __init__(self, uuid: str, swap_settings: SwapSettings) -> None:
         self.tenants: dict[Path, Tenant] = {}
-        self._uuid = uuid
+        self._uuid, self._swap_settings = uuid, swap_settings
+        self._swapping: Swapping | None = None
         self._device: Any = None
         self._sampler: Sampler | None = None
         self._logged_method: Method | None = None
@@ -71,15 +62,19 @@ class Card:
             tenant.pacer.count(now, tenant.counters.launches, tenant.counters.throttled_ns)
         if woke or now - self._surveyed >= SURVEY_SECONDS:
             self._survey(now)
+        if swappers := [tenant for tenant in self.tenants.values() if tenant.limits.swap]:
+            self._read_processes()
+            self._swapping = self._swapping or Swapping(self._device, self._swap_settings)
+            self._swapping.govern(now, swappers)
         costs = [tenant.pacer.cost or 0 for tenant in self.tenants.values()]
         measured = self._paced and self._measure(now)
         wanted = [tenant.pacer.wanted(now) for tenant in self.tenants.values()]
         learned = [tenant.pacer.cost or 0 for tenant in self.tenants.values()]
-        if woke or _differ(wanted, self._wanted) or _differ(learned, costs):
+        if woke or swappers or _differ(wanted, self._wanted) or _differ(learned, costs):
             self._changed = now
         elif now - self._changed > STEADY_SECONDS:
             self._resting_until = now + REST_SECONDS
-        if measured or wanted != self._wanted or now - self._pace_set >= HEARTBEAT_SECONDS:
+        if measured or swappers or wanted != self._wanted or now - self._pace_set >= HEARTBEAT_SECONDS:
             self._wanted, self._pace_set = wanted, now
             self._set_pace(wanted)
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pynvml
 
-from dra_hook.governor.card import Card, Tenant
+from dra_hook.governor.card import Card
+from dra_hook.governor.swapping import SwapSettings
+from dra_hook.governor.tenant import Tenant
 from dra_hook.share import read_limits
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ class Governor:
     """NVML must be initialised before a share can be paced. Safe to call from any thread."""
 
     def __init__(self) -> None:
+        self.swap = SwapSettings()
         self._cards: dict[str, Card] = {}
         self._failing: set[str] = set()
         self._lock = threading.Lock()
@@ -32,7 +35,7 @@ class Governor:
             return
         with self._lock:
             tenant = Tenant(share_dir, limits, time.monotonic())
-            self._cards.setdefault(limits.gpu_uuid, Card(limits.gpu_uuid)).add(share_dir, tenant)
+            self._cards.setdefault(limits.gpu_uuid, Card(limits.gpu_uuid, self.swap)).add(share_dir, tenant)
 
     def remove(self, share_dir: Path) -> None:
         with self._lock:

@@ -17,7 +17,7 @@ CUresult current_context(CUcontext *context) {
 static CUresult start_context(CUcontext context, struct device *device) {
     sleep_ns(node.context_ms * 1000000ull);
     TRY(take_from(device, device->card->context_cost));
-    *context = (struct CUctx_st){device, true, {1024, MIB, 8 * MIB}, device->card->context_cost, NULL};
+    *context = (struct CUctx_st){device, true, {1024, MIB, 8 * MIB}, device->card->context_cost, {NULL}};
     device->client->contexts++;
     return CUDA_SUCCESS;
 }

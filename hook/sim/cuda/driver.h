@@ -35,7 +35,7 @@ struct CUctx_st {
     bool alive;
     size_t limits[3];
     uint64_t cost;
-    struct block *open_page; /* where small allocations go */
+    struct block *open_page[2]; /* where small allocations go, by whether they are managed */
 };
 
 struct device {
@@ -48,7 +48,7 @@ struct device {
     uint64_t queue[QUEUE_DEPTH], launches; /* the marks of the latest launches */
 };
 
-enum block_kind { UNUSED, PLAIN, SMALL, MANAGED, POOLED, IMPORTED, RANGE };
+enum block_kind { UNUSED, PLAIN, SMALL, POOLED, IMPORTED, RANGE };
 
 /* A stretch of device addresses. Its place in the table gives its address, and freed places are used again. */
 struct block {
@@ -57,6 +57,7 @@ struct block {
     uint64_t size;
     CUcontext context;
     CUmemoryPool pool;
+    bool managed;               /* PLAIN and SMALL */
     bool live;                  /* POOLED: a graph's block keeps its address between launches */
     uint32_t filled, residents; /* SMALL */
     uint64_t starts[PAGE / 512 / 64];

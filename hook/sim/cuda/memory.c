@@ -23,7 +23,7 @@ struct block *new_block(enum block_kind kind, uint64_t size) {
         block = blocks[block_count] = calloc(1, sizeof *block);
         block->index = block_count++;
     }
-    block->kind = kind, block->size = size, block->context = NULL, block->filled = 0;
+    block->kind = kind, block->size = size, block->context = NULL, block->filled = 0, block->managed = false;
     return block;
 }
 
@@ -42,43 +42,49 @@ struct block *block_at(CUdeviceptr address) {
 
 CUdeviceptr address_of(const struct block *block) { return (CUdeviceptr)block->index << BLOCK_SHIFT; }
 
-static CUresult allocate_block(CUcontext context, enum block_kind kind, uint64_t size, struct block **block) {
+static CUresult allocate_block(CUcontext context, enum block_kind kind, bool managed, uint64_t size, struct block **block) {
     if (size >= MAX_SIZE) return CUDA_ERROR_OUT_OF_MEMORY;
     /* Managed pages come to the card only when touched, and NVML gives them to no process. */
-    if (kind == PLAIN || kind == SMALL) TRY(take_from(context->device, round_up(size, PAGE)));
+    if (managed) context->device->client->managed += round_up(size, PAGE);
+    else if (kind != IMPORTED) TRY(take_from(context->device, round_up(size, PAGE)));
     (*block = new_block(kind, round_up(size, PAGE)))->context = context;
+    (*block)->managed = managed;
     return CUDA_SUCCESS;
 }
 
 static void release_block(struct block *block) {
-    if (block->kind == PLAIN || block->kind == SMALL) return_memory(block->context->device->client, block->size);
-    if (block->context->open_page == block) block->context->open_page = NULL;
+    struct client *client = block->context->device->client;
+    if (block->managed && (client->managed -= block->size) < client->paged_in) client->paged_in = client->managed;
+    if (!block->managed && block->kind != IMPORTED) return_memory(client, block->size);
+    if (block->context->open_page[block->managed] == block) block->context->open_page[block->managed] = NULL;
     drop_block(block);
 }
 
-static CUresult allocate_whole(CUdeviceptr *address, enum block_kind kind, uint64_t size) {
+static CUresult allocate_whole(CUdeviceptr *address, enum block_kind kind, bool managed, uint64_t size) {
     CUcontext context;
     struct block *block;
     TRY(current_context(&context));
     if (size == 0) return CUDA_ERROR_INVALID_VALUE;
-    TRY(allocate_block(context, kind, size, &block));
+    TRY(allocate_block(context, kind, managed, size, &block));
     return *address = address_of(block), CUDA_SUCCESS;
 }
 
-CUresult allocate(CUdeviceptr *address, uint64_t size) {
-    if (size == 0 || size > MIB) return allocate_whole(address, PLAIN, size);
+static CUresult allocate_packed(CUdeviceptr *address, bool managed, uint64_t size) {
+    if (size == 0 || size > MIB) return allocate_whole(address, PLAIN, managed, size);
     CUcontext context;
     TRY(current_context(&context));
     size = round_up(size, SMALL_STEP);
-    if (!context->open_page || context->open_page->filled + size > PAGE)
-        TRY(allocate_block(context, SMALL, PAGE, &context->open_page));
-    struct block *page = context->open_page;
+    struct block **open = &context->open_page[managed];
+    if (!*open || (*open)->filled + size > PAGE) TRY(allocate_block(context, SMALL, managed, PAGE, open));
+    struct block *page = *open;
     *address = address_of(page) + page->filled;
     page->starts[page->filled / SMALL_STEP / 64] |= 1ull << page->filled / SMALL_STEP % 64;
     page->filled += size;
     page->residents++;
     return CUDA_SUCCESS;
 }
+
+CUresult allocate(CUdeviceptr *address, uint64_t size) { return allocate_packed(address, false, size); }
 
 CUresult release(CUdeviceptr address) {
     struct block *block = block_at(address);
@@ -90,7 +96,7 @@ CUresult release(CUdeviceptr address) {
         block->starts[offset / SMALL_STEP / 64] &= ~bit;
         if (--block->residents == 0) release_block(block);
     } else if (offset == 0 && block->kind == POOLED && block->live) free_to_pool(block);
-    else if (offset == 0 && (block->kind == PLAIN || block->kind == MANAGED)) release_block(block);
+    else if (offset == 0 && block->kind == PLAIN) release_block(block);
     else return CUDA_ERROR_INVALID_VALUE;
     return CUDA_SUCCESS;
 }
@@ -118,8 +124,9 @@ EXPORT CUresult cuMemAllocPitch_v2(CUdeviceptr *address, size_t *pitch, size_t w
 
 EXPORT CUresult cuMemAllocManaged(CUdeviceptr *address, size_t size, unsigned flags) {
     if (flags != CU_MEM_ATTACH_GLOBAL && flags != CU_MEM_ATTACH_HOST) return CUDA_ERROR_INVALID_VALUE;
+    TRY(check_safe_in_capture());
     LOCKED;
-    return allocate_whole(address, MANAGED, size);
+    return address ? allocate_packed(address, true, size) : CUDA_ERROR_INVALID_VALUE;
 }
 
 EXPORT CUresult cuMemFree_v2(CUdeviceptr address) {
@@ -142,7 +149,7 @@ EXPORT CUresult cuMemGetInfo_v2(size_t *free, size_t *total) {
 EXPORT CUresult cuMemAlloc(CUdeviceptr_v1 *address, unsigned size) {
     CUdeviceptr wide;
     LOCKED;
-    TRY(allocate_whole(&wide, PLAIN, size));
+    TRY(allocate_whole(&wide, PLAIN, false, size));
     return *address = (wide >> BLOCK_SHIFT) * PAGE, CUDA_SUCCESS;
 }
 
@@ -173,7 +180,7 @@ EXPORT CUresult cuMemFreeHost(void *pointer) { return free(pointer), CUDA_SUCCES
 EXPORT CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) {
     LOCKED;
     struct block *block = block_at(address);
-    if (!block || (block->kind != PLAIN && block->kind != SMALL)) return CUDA_ERROR_INVALID_VALUE;
+    if (!block || block->managed || (block->kind != PLAIN && block->kind != SMALL)) return CUDA_ERROR_INVALID_VALUE;
     *handle = (CUipcMemHandle){0};
     return memcpy(handle->reserved, &block->size, sizeof block->size), CUDA_SUCCESS;
 }
@@ -182,7 +189,7 @@ EXPORT CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handl
     uint64_t size;
     memcpy(&size, handle.reserved, sizeof size);
     LOCKED;
-    return allocate_whole(address, IMPORTED, size);
+    return allocate_whole(address, IMPORTED, false, size);
 }
 
 EXPORT CUresult cuIpcCloseMemHandle(CUdeviceptr address) {

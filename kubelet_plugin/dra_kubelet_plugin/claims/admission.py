@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from dra_api.errors import AliquotError
-from dra_api.fit import Room, shortfall
+from dra_api.fit import Room, shortfall, spilled_mib
 from dra_api.grant import Share
 from dra_api.objects.allocation import Allocation, Result
 from dra_api.objects.claims import Claim, applies_to
@@ -11,6 +11,7 @@ from dra_api.objects.slices import Gpu
 from dra_api.share import GpuShare, parse_share
 from dra_kubelet_plugin.checkpoint import Fault, PreparedClaim
 from dra_kubelet_plugin.hardware.discovery import Card
+from dra_kubelet_plugin.offer.swap import SwapPolicy
 
 START_AGAIN = "Delete the pod, so that its claim is allocated again."
 
@@ -37,17 +38,28 @@ def check_health(claim: PreparedClaim, cards: Mapping[str, Card], faults: Mappin
             raise AliquotError(f"{share.device} is unhealthy: {fault.reason}. {START_AGAIN}")
 
 
-def check_capacity(claim: PreparedClaim, others: Iterable[PreparedClaim], cards: Iterable[Card]) -> None:
-    rooms = {card.uuid: Room(card.memory_mib) for card in cards}
-    wanted = {share.uuid for share in claim.shares}
+def check_capacity(
+    claim: PreparedClaim, others: Iterable[PreparedClaim], cards: Iterable[Card], swap: SwapPolicy
+) -> None:
+    by_uuid, wanted = {card.uuid: card for card in cards}, {share.uuid for share in claim.shares}
+    rooms = {
+        uuid: Room(card.memory_mib, headroom_mib=swap.headroom_mib(card.memory_mib))
+        for uuid, card in by_uuid.items()
+    }
     for other in others:
         for share in other.shares:
-            if share.uuid in wanted and other.uid != claim.uid and share.request not in other.admin_requests:
+            matters = share.uuid in wanted or (share.swap and share.uuid in rooms)
+            if matters and other.uid != claim.uid and share.request not in other.admin_requests:
                 rooms[share.uuid] = rooms[share.uuid].minus(share)
     for share in claim.shares:
         if share.request in claim.admin_requests:
             continue
-        if lack := shortfall(share, rooms[share.uuid]):
+        card = by_uuid[share.uuid]
+        if share.swap and (
+            reason := card.why_no_swap() or "it is smaller than that" * (share.memory_mib > card.memory_mib)
+        ):
+            raise AliquotError(f"it was allocated {share}, which can't swap, as {reason}. {START_AGAIN}")
+        if lack := shortfall(share, rooms[share.uuid], swap.host_mib - spilled_mib(rooms.values())):
             raise AliquotError(
                 f"it was allocated {share}, which {lack}. "
                 "It starts when a neighbour has stopped; or delete the pod to have it placed again."
@@ -76,6 +88,11 @@ def _with_parameters(share: Share, allocation: Allocation, card: Card) -> Share:
     for requests, parameters in allocation.shares:
         if applies_to(requests, share.request):
             asked = parse_share(parameters, "parameters").over(asked)
+    if asked.swap:
+        raise AliquotError(
+            "kube-scheduler allocated it, and can't keep swapping shares apart. Remove swap, "
+            "or use allocator: controller."
+        )
     memory_differs = asked.memory is not None and asked.memory.of(card.memory_mib) != share.memory_mib
     if memory_differs or asked.cores not in (None, share.cores):
         raise AliquotError(

@@ -7,6 +7,7 @@ import json
 import logging
 import shutil
 import threading
+from collections.abc import Callable
 from itertools import chain
 
 from dra_api.amounts import MIB
@@ -22,6 +23,7 @@ from dra_kubelet_plugin.checkpoint import Checkpoint, PreparedClaim, checked_uid
 from dra_kubelet_plugin.claims import cdi
 from dra_kubelet_plugin.claims.admission import check_capacity, check_health, read_allocation
 from dra_kubelet_plugin.hardware.inventory import Hardware, Inventory
+from dra_kubelet_plugin.offer.swap import NO_SWAP, SwapPolicy
 from dra_kubelet_plugin.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -29,10 +31,15 @@ log = logging.getLogger(__name__)
 
 class Preparer:
     def __init__(
-        self, settings: Settings, checkpoint: Checkpoint, inventory: Inventory, governor: Governor
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        inventory: Inventory,
+        governor: Governor,
+        swap: Callable[[], SwapPolicy] = SwapPolicy,
     ) -> None:
         self._settings, self._checkpoint = settings, checkpoint
-        self._inventory, self._governor = inventory, governor
+        self._inventory, self._governor, self._swap = inventory, governor, swap
         self._lock = threading.Lock()
         self._hook_dir = settings.state_dir / "hook"
 
@@ -41,12 +48,13 @@ class Preparer:
         if hardware.driver is None:
             raise AliquotError(" ".join(hardware.problems))
         prepared = read_allocation(claim, self._settings.node, hardware.cards)
+        swap = self._swap() if any(share.swap for share in prepared.shares) else NO_SWAP
         with self._lock:
             repeated = self._checkpoint.claims.get(prepared.uid) == prepared
             try:
                 if not repeated:
                     check_health(prepared, hardware.cards, self._checkpoint.node.faults)
-                    check_capacity(prepared, self._checkpoint.claims.values(), hardware.cards.values())
+                    check_capacity(prepared, self._checkpoint.claims.values(), hardware.cards.values(), swap)
                     if prepared.uid in self._checkpoint.claims:  # from an earlier allocation
                         self._remove(prepared.uid)
                     self._checkpoint.save_claim(prepared)
@@ -131,5 +139,6 @@ def _limits(claim: PreparedClaim, share: Share) -> Limits:
         burst=share.burst,
         high_priority=share.priority == "high",
         whole=share.whole,
+        swap=share.swap,
         label=f"claim {claim}",
     )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import pynvml
 
 from dra_api.amounts import MIB
+from dra_api.fit import why_no_swap
 from dra_kubelet_plugin.hardware.driver import NoDriver
 
 T = TypeVar("T")
@@ -54,6 +55,9 @@ class Card:
     @property
     def physical_uuid(self) -> str:
         return self.instance.parent_uuid if self.instance else self.uuid
+
+    def why_no_swap(self) -> str:
+        return why_no_swap(self.compute_capability, self.instance is not None, self.memory_is_configured)
 
     def is_named(self, name: str) -> bool:
         """By its index, its UUID, or its PCI address with a domain of any width or none."""

@@ -91,9 +91,11 @@ class Audit:
 
     def _with_ledger(self, tenancy: Tenancy) -> Tenancy:
         with suppress(OSError), closing(Ledger(self._settings.shares_dir / tenancy.name)) as ledger:
-            hooked = frozenset(process.pid for process in ledger.processes())
+            processes = ledger.processes()
             return tenancy._replace(
-                counters=None if tenancy.share.whole else ledger.counters(), hooked=hooked
+                counters=None if tenancy.share.whole else ledger.counters(),
+                hooked=frozenset(process.pid for process in processes),
+                managed=sum(process.managed for process in processes),
             )
         return tenancy
 

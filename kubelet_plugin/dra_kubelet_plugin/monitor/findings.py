@@ -27,6 +27,7 @@ class Tenancy(NamedTuple):
     share: Share
     counters: Counters | None = None
     hooked: frozenset[int] = frozenset()  # the PIDs in its ledger
+    managed: int = 0  # by its ledger, since NVML gives managed memory to no process
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,10 @@ def judge(
     elif any(one.pid not in tenancy.hooked for one in own):
         state = "unhooked"
     part = tenancy.share.memory_mib * MIB / limit
-    used = None if any(one.used is None for one in together) else round(total * part)
+    used = (
+        None
+        if any(one.used is None for one in together)
+        else round(total * part) + (min(limit, tenancy.managed) if tenancy.share.swap else 0)
+    )
     utilisation = None if busy is None else min(1.0, sum(busy.get(one.pid, 0) for one in together) * part)
     return ShareFinding(tenancy, state, own, used, utilisation)

@@ -34,6 +34,7 @@ class _Told:
     attached: bool = False
     refusals: int = 0
     refused_ns: int = 0
+    latest_wait_ns: tuple[int, int] = (0, 0)
 
 
 class History:
@@ -82,7 +83,11 @@ class History:
 
     def _is_news(self, name: str, counters: Counters) -> bool:
         told = self._told.get(name, _Told())
-        return counters.refusals != told.refusals or bool(counters.attached_ns) != told.attached
+        return (counters.refusals, bool(counters.attached_ns), counters.latest_wait_ns) != (
+            told.refusals,
+            told.attached,
+            told.latest_wait_ns,
+        )
 
     def _read(self, claim: PreparedClaim) -> Iterator[Reading]:
         for share in claim.shares:
@@ -99,6 +104,9 @@ class History:
             record_span("attach", claim.meta, when, when, {"aliquot.devices": share.device})
             message = f"the hook holds the processes of claim {claim} to {share}."
             self._record(claim, pods, "GpuHookAttached", message, {}, when / 1e9, name)
+        if counters.latest_wait_ns != told.latest_wait_ns:
+            told.latest_wait_ns = counters.latest_wait_ns
+            self._report_wait(reading, pods, name)
         for refusal in (one for one in refusals if one.time_ns > told.refused_ns):
             is_latest, when = refusal is refusals[-1], _plausible(refusal.time_ns)
             card = findings.get(share.device, CardFinding(()))
@@ -110,6 +118,20 @@ class History:
                 message += f" That makes {counters.refusals} refusals." if counters.refusals > 1 else ""
                 self._record(claim, pods, "GpuOutOfMemory", message, facts, when / 1e9, name)
                 told.refusals, told.refused_ns = counters.refusals, refusal.time_ns
+
+    def _report_wait(self, reading: Reading, pods: tuple[Meta, ...], name: str) -> None:
+        claim, device = reading.claim, reading.share.device
+        began, ended = map(_plausible, reading.counters.latest_wait_ns)
+        if ended >= began:
+            record_span("turn", claim.meta, began, ended, {"aliquot.devices": device})
+        state = f"waited {(ended - began) / 1e9:.1f} s" if ended >= began else "is waiting"
+        message = (
+            f"claim {claim} {state} for its turn on {device}, "
+            "whose active swapping shares don't fit together. "
+            f"In all it has waited {reading.counters.turn_wait_ns / 1e9:.0f} s."
+        )
+        for when in sorted({began, max(began, ended)}):  # so that the event spans the waits
+            self._record(claim, pods, "GpuTurnsAwaited", message, {}, when / 1e9, name)
 
     def _sum_up(self, readings: list[Reading], pods: tuple[Meta, ...], when: float) -> None:
         claim = readings[0].claim
@@ -140,6 +162,9 @@ def _summary(reading: Reading) -> str:
     if not counters.slots_used:
         return f"No process used its {share}."
     waited = f", and its launches waited {counters.throttled_ns / 1e9:.1f} s" if counters.throttled_ns else ""
+    waited += (
+        f", and it waited {counters.turn_wait_ns / 1e9:.1f} s for turns" if counters.turn_wait_ns else ""
+    )
     return (
         f"On {share.device} its peak was {-(-counters.peak_bytes // MIB)}Mi of {share.memory_mib}Mi, "
         f"with {counters.refusals} of its allocations refused{waited}."

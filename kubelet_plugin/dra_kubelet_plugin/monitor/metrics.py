@@ -10,6 +10,7 @@ from dra_api.amounts import ALL_CORES, MIB
 from dra_hook.ledger import Method
 from dra_kubelet_plugin.hardware.discovery import Card
 from dra_kubelet_plugin.monitor.findings import CardFinding, ShareFinding
+from dra_kubelet_plugin.offer.swap import SwapPolicy
 
 Labels = TypeVar("Labels", bound=tuple[str, ...])
 
@@ -23,6 +24,7 @@ class GpuFacts(NamedTuple):
     finding: CardFinding
     healthy: bool
     offered: bool
+    swap: SwapPolicy
 
 
 class Snapshot(NamedTuple):
@@ -45,6 +47,14 @@ _OF_GPU: dict[str, tuple[str, Callable[[GpuFacts], float | None]]] = {
     "memory_capacity_bytes": (
         "Memory that can be granted.",
         lambda gpu: gpu.card.memory_mib * MIB if gpu.card else None,
+    ),
+    "swap_headroom_bytes": (
+        "How far its swapping shares may add up past its capacity.",
+        lambda gpu: (
+            gpu.swap.headroom_mib(gpu.card.memory_mib) * MIB
+            if gpu.card and not gpu.card.why_no_swap()
+            else None
+        ),
     ),
     "memory_granted_bytes": (
         "Memory of its prepared claims.",
@@ -69,10 +79,25 @@ _OF_GPU: dict[str, tuple[str, Callable[[GpuFacts], float | None]]] = {
 }
 _OF_SHARE: dict[str, tuple[str, Callable[[ShareFinding], float | None]]] = {
     "memory_limit_bytes": ("The share's memory.", lambda one: one.tenancy.share.memory_mib * MIB),
-    "memory_used_bytes": ("Memory of its processes, by NVML.", lambda one: one.used),
+    "memory_used_bytes": (
+        "Memory of its processes, by NVML, and what they have that can swap.",
+        lambda one: one.used,
+    ),
     "memory_peak_bytes": (
         "The most that the hook has charged it.",
         lambda one: one.tenancy.counters.peak_bytes if one.tenancy.counters else None,
+    ),
+    "memory_swappable_bytes": (
+        "The part of a swapping share's memory that can move to the host.",
+        lambda one: one.tenancy.managed if one.tenancy.share.swap else None,
+    ),
+    "turn_wait_seconds_total": (
+        "Time that a swapping share has waited for its turn, summed over threads.",
+        lambda one: (
+            one.tenancy.counters.turn_wait_ns / 1e9
+            if one.tenancy.counters and one.tenancy.share.swap
+            else None
+        ),
     ),
     "cores_limit_ratio": ("The share's cores; 0 for none.", lambda one: one.tenancy.share.cores / ALL_CORES),
     "utilization_ratio": ("Time that its processes use, by NVML.", lambda one: one.utilisation),

@@ -21,6 +21,12 @@ def describe_refusal(
     """`name` is the share's. Returns the words, and the facts from which `why` works out a fix."""
     size, used, limit = _mib(refusal.size), _mib(refusal.used), _mib(refusal.limit) or share.memory_mib
     cause, blame = _blame(name, card) if refusal.by_card else ("share", "The share is too small for that.")
+    if refusal.as_resident:
+        cause, blame = (
+            "resident",
+            "The share had room, but the card had none for more memory that can't be swapped: "
+            "contexts, pools, arrays and virtual memory.",
+        )
     held = [f"{one.command} (PID {one.pid}) {one.mib}Mi" for one in holders]
     if holders and (rest := used - sum(one.mib for one in holders)) > len(holders):
         held.append(f"others {rest}Mi")

@@ -7,6 +7,7 @@ from dra_api.amounts import ALL_CORES, MIN_MEMORY_MIB, canonical
 from dra_api.names import DRIVER, Allocator
 from dra_api.objects.meta import Json
 from dra_kubelet_plugin.hardware.discovery import Card
+from dra_kubelet_plugin.offer.swap import NO_SWAP, SwapPolicy
 
 DRAINING = "none"  # no allocator takes a GPU that the other one still has claims on
 
@@ -22,7 +23,7 @@ def assign_names(cards: Iterable[Card], known: Mapping[str, str]) -> dict[str, s
     return names
 
 
-def device(name: str, card: Card, allocator: str) -> Json:
+def device(name: str, card: Card, allocator: str, swap: SwapPolicy) -> Json:
     strings = {
         "type": "gpu",
         "uuid": card.uuid,
@@ -44,6 +45,8 @@ def device(name: str, card: Card, allocator: str) -> Json:
         "cudaDriverVersion": card.cuda_version,
     }
     numbers = {"index": card.index, "numaNode": card.numa_node, "nvlinkGroup": card.nvlink_group}
+    if (headroom_mib := swap.headroom_mib(card.memory_mib)) and not card.why_no_swap():
+        numbers |= {"swapHeadroomMiB": headroom_mib, "swapHostMiB": swap.host_mib}
     attributes = {
         **{key: {"string": value[:64]} for key, value in strings.items()},
         **{key: {"version": _semver(value)} for key, value in versions.items()},
@@ -63,11 +66,15 @@ def device(name: str, card: Card, allocator: str) -> Json:
 
 
 def slice_specs(
-    node: str, cards: Mapping[str, Card], allocator: Allocator, draining: Collection[str] = ()
+    node: str,
+    cards: Mapping[str, Card],
+    allocator: Allocator,
+    draining: Collection[str] = (),
+    swap: SwapPolicy = NO_SWAP,
 ) -> list[Json]:
     """The pool's slices, without their generation. `cards` and `draining` go by device name."""
     devices = [
-        device(name, card, DRAINING if name in draining else allocator) for name, card in cards.items()
+        device(name, card, DRAINING if name in draining else allocator, swap) for name, card in cards.items()
     ]
     # kube-scheduler 1.34 checks the capacity of a slice's first device, whichever it is allocating.
     groups = [[one] for one in devices] if allocator == "scheduler" else [devices] * bool(devices)
@@ -76,14 +83,14 @@ def slice_specs(
 
 
 def describe_withheld(
-    withheld: Mapping[str, tuple[str, str]], cards: Mapping[str, Card], allocator: Allocator
+    withheld: Mapping[str, tuple[str, str]], cards: Mapping[str, Card], allocator: Allocator, swap: SwapPolicy
 ) -> tuple[str, Json]:
     """For an event. Its facts show each GPU as it would be offered, so that `why` can tell if that
     would help.
     """
     entries = [
         {"name": name, "cause": cause, "reason": reason}
-        | ({"device": device(name, cards[name], allocator)} if name in cards else {})
+        | ({"device": device(name, cards[name], allocator, swap)} if name in cards else {})
         for name, (cause, reason) in sorted(withheld.items())
     ]
     return " ".join(f"{one['name']} is {one['reason']}." for one in entries), {"withheld": entries}
