@@ -18,6 +18,7 @@ from dra_api.kubelet import dra_pb2, dra_pb2_grpc
 from dra_api.names import DRIVER
 from dra_driver.console import results
 from dra_driver.manifests import claim_template, claiming_pod
+from dra_driver.polling import poll
 from dra_driver.programs import run_program
 from dra_driver.sandbox import lifecycle
 from dra_driver.sandbox.images import WORKLOAD_IMAGE
@@ -28,10 +29,7 @@ STARTS, SHARES, BUSY_SHARES, WATCH_SECONDS = 15, 100, 64, 30
 
 
 def until(done: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 300
-    while not done():
-        assert time.monotonic() < deadline, "the cluster is stuck"
-        time.sleep(0.1)
+    assert poll(done, 300, 0.1), "the cluster is stuck"
 
 
 def has_pods(api: Api, phase: str, count: int) -> bool:

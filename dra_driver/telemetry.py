@@ -11,9 +11,6 @@ from datetime import UTC, datetime
 
 from opentelemetry import trace
 
-from dra_api.errors import AliquotError
-from dra_api.tracing import root_ids
-
 FLUSH_SECONDS = 2
 
 
@@ -52,26 +49,9 @@ def _exporting_traces(service: str) -> Iterator[None]:
     if not setting("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
         yield
         return
-    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as OverGrpc
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as OverHttp
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-    from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+    from dra_driver.trace_export import exporting_provider
 
-    class ClaimIds(RandomIdGenerator):
-        def generate_trace_id(self) -> int:
-            return root.trace_id if (root := root_ids.get()) else super().generate_trace_id()
-
-        def generate_span_id(self) -> int:
-            return root.span_id if (root := root_ids.get()) else super().generate_span_id()
-
-    protocol = setting("PROTOCOL") or "http/protobuf"
-    if protocol not in ("grpc", "http/protobuf"):
-        raise AliquotError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol}. Write grpc or http/protobuf.")
-    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", service)})
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False, id_generator=ClaimIds())
-    provider.add_span_processor(BatchSpanProcessor(OverGrpc() if protocol == "grpc" else OverHttp()))
+    provider = exporting_provider(service, setting("PROTOCOL") or "http/protobuf")
     trace.set_tracer_provider(provider)
     try:
         yield

@@ -120,7 +120,7 @@ def doctor(
 @commands.command()
 def selftest(
     node: OneNode = "",
-    gpu: Annotated[str, Option(metavar="ID", help="A device name, index or UUID. Defaults to all.")] = "",
+    gpu: Annotated[str, Option(metavar="ID", help="A device name, index, UUID or PCI address.")] = "",
     namespace: Annotated[
         str | None, Option("--namespace", "-n", help="For its pods. Defaults to Aliquot's.")
     ] = None,

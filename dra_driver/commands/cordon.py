@@ -6,7 +6,7 @@ from dra_api.errors import AliquotError
 from dra_api.kube.client import NODES, SLICES, Api, ApiError
 from dra_api.names import DRIVER, EXCLUDE_ANNOTATION
 from dra_api.objects.nodes import Node
-from dra_api.objects.slices import Gpu, ResourceSlice
+from dra_api.objects.slices import ResourceSlice
 from dra_driver.console import results
 
 ATTEMPTS = 5
@@ -37,7 +37,7 @@ def _with(api: Api, node: Node, gpu: str) -> list[str]:
         return list(node.excluded_gpus)
     query = {"fieldSelector": f"spec.nodeName={node.meta.name},spec.driver={DRIVER}"}
     offered = [one for raw in api.items(SLICES.path(), query) for one in ResourceSlice.parse(raw).gpus]
-    if not any(gpu.lower() in _names(one) for one in offered):
+    if not any(one.is_named(gpu) for one in offered):
         known = ", ".join(f"{one.name} ({one.uuid})" for one in offered) or "none"
         raise AliquotError(
             f"{node.meta.name} offers no GPU {gpu}. It offers: {known}. "
@@ -53,9 +53,3 @@ def _without(node: Node, gpu: str) -> list[str]:
             f"{gpu} is not among the cordoned GPUs of {node.meta.name}: {', '.join(kept)}. Name one of those."
         )
     return kept
-
-
-def _names(gpu: Gpu) -> set[str]:
-    bus = str(gpu.attribute("pciBusID"))
-    own = (gpu.name, gpu.uuid, gpu.attribute("index"), gpu.attribute("parentUUID") or gpu.uuid)
-    return {str(name).lower() for name in (*own, bus, f"0000{bus}", bus.removeprefix("0000:"))}

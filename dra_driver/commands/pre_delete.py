@@ -13,7 +13,7 @@ from dra_api.names import (
     FENCE_ANNOTATION,
 )
 from dra_api.objects.claims import Claim, DeviceClass
-from dra_api.objects.meta import Json, Meta
+from dra_api.objects.meta import Json, Meta, has_condition
 from dra_api.objects.quotas import UNITS
 from dra_controller.core.demand import concerns_us
 from dra_driver.console import results
@@ -76,9 +76,7 @@ def _plugins(api: Api, namespace: str) -> dict[str, bool]:
     """Whether each node's plugin is ready. One stops being so once it has cleaned its node."""
     ours = {"labelSelector": "app.kubernetes.io/name=aliquot,app.kubernetes.io/component=plugin"}
     return {
-        pod["spec"]["nodeName"]: any(
-            one["type"] == "Ready" and one["status"] == "True" for one in pod["status"].get("conditions", ())
-        )
+        pod["spec"]["nodeName"]: has_condition(pod)
         for pod in api.items(PODS.path(namespace), ours)
         if "nodeName" in pod["spec"]
     }

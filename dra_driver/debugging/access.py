@@ -17,6 +17,7 @@ class Access:
     def __init__(self, api: Api, namespace: str, *, named: bool = False, everywhere: bool = False) -> None:
         self.api, self.namespace = api, checked_name(namespace)
         self.named, self.everywhere = named, everywhere  # by -n, and by -A
+        self.forbidden: set[tuple[Kind, str]] = set()  # what it has been refused, by namespace
 
     @classmethod
     def connect(
@@ -35,6 +36,16 @@ class Access:
                 raise
             return None
 
+    def find_if_allowed(self, kind: Kind, namespace: str, name: str) -> Json | None:
+        """Empty if it is forbidden."""
+        try:
+            return self.find(kind, namespace, name)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            self.forbidden.add((kind, namespace))
+            return {}
+
     def visible(self, kind: Kind, namespace: str = "", **query: str) -> list[Json] | None:
         """None if it is forbidden, or the cluster has no such kind."""
         try:
@@ -43,6 +54,7 @@ class Access:
         except ApiError as error:
             if error.status not in (403, 404):
                 raise
+            self.forbidden.add((kind, namespace))
             return None
 
     def events(self, namespace: str, kind: str, name: str = "", reason: str = "") -> list[Event]:

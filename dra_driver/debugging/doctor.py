@@ -9,11 +9,11 @@ from typing import Literal
 from dra_api.kube.client import CLASSES, NODES, SLICES
 from dra_api.names import ALLOCATOR_SELECTOR, DRIVER
 from dra_api.objects.claims import DeviceClass
-from dra_api.objects.meta import Json
+from dra_api.objects.meta import Json, has_condition
 from dra_api.objects.slices import ResourceSlice
 from dra_driver.console import plain, print_json, results, table
 from dra_driver.debugging.access import Access
-from dra_driver.debugging.installation import NOT_INSTALLED, Installation, is_ready, keeps_capacity_requests
+from dra_driver.debugging.installation import NOT_INSTALLED, Installation, keeps_capacity_requests
 from dra_kubelet_plugin.offer.selection import DEVICE_PLUGIN_RESOURCES
 
 # What node-feature-discovery, the GPU Operator and the clouds put on a node with an NVIDIA card.
@@ -162,7 +162,7 @@ def _check_daemons(access: Access, installation: Installation) -> Iterator[Check
                 leader = f", and {installation.leader or 'none'} leads" if component == "controller" else ""
                 yield Check(component, "ok", f"{deployment['status']['readyReplicas']} ready{leader}.")
         kubectl = f"kubectl --namespace {installation.namespace}"
-        if down := [pod for pod in pods if not is_ready(pod)]:
+        if down := [pod for pod in pods if not has_condition(pod)]:
             name, nodes = down[0]["metadata"]["name"], [pod["spec"].get("nodeName", "?") for pod in down]
             fix = f"See `{kubectl} describe pod {name}` and `{kubectl} logs {name}`."
             yield Check("plugin", "fail", f"It is not ready on {_some(nodes)}.", fix)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from dra_api.kube.client import CLAIMS, DAEMON_SETS, DEPLOYMENTS, LEASES, PODS, ApiError
 from dra_api.names import DRIVER, Allocator
-from dra_api.objects.meta import Json
+from dra_api.objects.meta import Json, has_condition
 from dra_controller.leader import LEASE_NAME
 from dra_driver.debugging.access import Access
 
@@ -70,12 +70,7 @@ class Installation:
         """The nodes that have a plugin pod which is not ready."""
         unavailable = self.plugin and self.plugin.get("status", {}).get("numberUnavailable")
         pods = self.plugin_pods(access) if unavailable else None
-        return sorted(pod["spec"].get("nodeName") or "a node" for pod in pods or () if not is_ready(pod))
-
-
-def is_ready(pod: Json) -> bool:
-    conditions = pod.get("status", {}).get("conditions", ())
-    return any(one["type"] == "Ready" and one["status"] == "True" for one in conditions)
+        return sorted(pod["spec"].get("nodeName") or "a node" for pod in pods or () if not has_condition(pod))
 
 
 def keeps_capacity_requests(access: Access, namespace: str) -> bool | None:

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from dra_api.kube.client import PODS
 from dra_api.objects.events import Event
@@ -103,12 +104,13 @@ def render(report: Report) -> str:
     pages = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    pages.filters |= {"duration": duration, "size": _size, "swap_remark": swap_remark}
+    pages.filters |= {"duration": duration, "size": _size, "code": _code, "swap_remark": swap_remark}
     namespaces = sorted({share.namespace for gpu in report.gpus for share in gpu.shares})
     return pages.get_template("report.html").render(
         report=report,
         nodes=[(node, list(gpus)) for node, gpus in groupby(report.gpus, key=lambda gpu: gpu.node)],
-        hues={name: (210 + 137 * number) % 360 for number, name in enumerate(namespaces)},
+        # Red is kept for a share whose limit doesn't hold.
+        hues={name: 30 + (180 + 111 * number) % 290 for number, name in enumerate(namespaces)},
         enforcement={state: words for state, (words, _) in ENFORCEMENT.items()},
         most_oversized=MOST_OVERSIZED,
     )
@@ -131,6 +133,13 @@ def _timelines(pods: list[Json], events: list[Event], now: float) -> list[Timeli
         timeline_of(some[0].about, existing.get(some[0].about.uid), some, now)
         for some in ours[:MOST_TIMELINES]
     ]
+
+
+def _code(text: str) -> Markup:
+    parts = text.split("`")
+    return Markup().join(
+        Markup("<code>%s</code>") % part if at % 2 else part for at, part in enumerate(parts)
+    )
 
 
 def _size(mib: int | None) -> str:

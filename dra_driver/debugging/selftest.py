@@ -54,13 +54,7 @@ def run_selftest(access: Access, node: str, device: str, as_json: bool) -> int:
     node = node or _only_node(around)
     if (host := around.picture.cluster.fleet.hosts.get(node)) is None:
         raise access.not_found(NODES, "", node)
-    cards = [
-        card
-        for card in host.cards
-        if not device
-        or device == card.gpu.name
-        or device in (card.gpu.uuid, str(card.gpu.attribute("index")))
-    ]
+    cards = [card for card in host.cards if not device or card.gpu.is_named(device)]
     if not cards:
         offered = ", ".join(card.gpu.name for card in host.cards) or "none; run `aliquot doctor`"
         raise AliquotError(f"{node} offers no GPU{f' {device}' if device else ''}. It offers {offered}.")

@@ -133,7 +133,7 @@ def _with_lengths(steps: list[Step], now: float | None) -> list[Step]:
             if allocated and allocated > step.start:
                 return replace(step, seconds=allocated - step.start)
             return replace(step, seconds=max(0, now - step.start), open=True) if now else step
-        if step.name == "bind" and allocated and allocated <= step.start:
+        if step.name == "bind" and step.exact and allocated and allocated <= step.start:
             return replace(step, start=allocated, seconds=step.start - allocated)
         return step
 

@@ -12,8 +12,9 @@ from dra_api.errors import AliquotError
 from dra_api.grant import Share
 from dra_api.kube.client import CLAIMS, NODES
 from dra_api.objects.claims import Claim
+from dra_api.objects.meta import has_condition
 from dra_api.objects.slices import Gpu
-from dra_driver.debugging.installation import NOT_INSTALLED, is_ready
+from dra_driver.debugging.installation import NOT_INSTALLED
 from dra_driver.debugging.why.case import Surroundings
 
 FIRST_TRIED = 16  # if none of these plugins answers, the rest are not waited for
@@ -170,7 +171,9 @@ def _measure(gpu: GpuUsage, figures: Figures) -> None:
 
 def _scrape(around: Surroundings, node: str) -> Figures:
     access = around.access
-    pods = [pod["metadata"] for pod in around.installation.plugin_pods(access, node) or () if is_ready(pod)]
+    pods = [
+        pod["metadata"] for pod in around.installation.plugin_pods(access, node) or () if has_condition(pod)
+    ]
     with ThreadPoolExecutor(FIRST_TRIED) as pool:
         pages = [pool.submit(access.page, pod["namespace"], pod["name"], "/metrics") for pod in pods]
         if not any(page.result() for page in pages[:FIRST_TRIED]):

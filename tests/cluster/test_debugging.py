@@ -89,7 +89,14 @@ def test_six_whole_gpus_by_default_leave_too_few_for_three(cluster, space, tmp_p
             run(space, "why", "job"),
             run(space, "why", "pod/job", "--exit-code", kubeconfig=tenant, status=3),
         )
-        for text in (full, own, space.kubectl("describe", "pod", "job")):
+        space.kubectl(
+            "patch", "role", "reader", "--type=json", '--patch=[{"op": "remove", "path": "/rules/1"}]'
+        )
+        eventually(lambda: "Request gpu" not in run(space, "why", "job", kubeconfig=tenant))
+        without_claims = run(space, "why", "job", kubeconfig=tenant)
+        space.kubectl("delete", "role/reader", "rolebinding/reader")
+        tenant_of(space, tmp_path)
+        for text in (full, own, without_claims, space.kubectl("describe", "pod", "job")):
             assert "needs 3 distinct GPUs" in text
             assert (
                 "only 2 qualify; the other 6 are each held whole because their claims named no memory" in text

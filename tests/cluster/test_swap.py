@@ -42,7 +42,8 @@ def test_three_fill_their_shares_and_take_turns_and_a_fourth_waits_with_the_reas
     def measured():
         (gpu,) = json.loads(run("top", NODE, "-o=json"))["gpus"]
         return (
-            all(share["used_mib"] == 5120 and share["turn_wait_seconds"] for share in gpu["shares"]) and gpu
+            all((share["used_mib"] or 0) > 5000 and share["peak_mib"] == 5120 for share in gpu["shares"])
+            and gpu
         )
 
     gpu = eventually(measured, 30)
@@ -51,6 +52,7 @@ def test_three_fill_their_shares_and_take_turns_and_a_fourth_waits_with_the_reas
         18432,
         {"enforced"},
     )
+    assert max(share["turn_wait_seconds"] for share in gpu["shares"]) > 2
     assert "swaps, up to 18 GiB" in run("report", "-")
     space.kubectl("delete", "pod", "a")
     assert space.output("d")["cuda_total_mib"] == 5120

@@ -69,6 +69,11 @@ def test_the_schedulers_shares_are_enforced_and_fill_every_gpu(space):
     assert {space.output(name)["cuda_total_mib"] for name in "ab"} == {4096}
     assert space.output("a")["uuid"] != space.output("b")["uuid"]
     assert not any(space.claim(name).allocation.by_controller for name in "ab")
+    space.create(claim("more", capacity(memory="3Gi")), pod("more"))
+    answer = aliquot(
+        "why", "more", "-n", space.name, f"--kubeconfig={space.cluster.sandbox.kubeconfig}"
+    ).stdout
+    assert "has 2048Mi free, 1024Mi too little" in answer
 
 
 @pytest.mark.parametrize(

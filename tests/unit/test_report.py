@@ -15,7 +15,7 @@ from tests.support.prerequisites import unavailable
 from tests.support.stored_api import access_to
 from tests.support.world import World
 
-MARKUP = '</script><img src=x onerror="document.title=1"><b>'
+MARKUP = '</script><img src=x onerror="document.title=1">`<img src=y>`<b>'
 QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync")
 
 
@@ -87,7 +87,6 @@ def test_it_shows_the_pending_the_oversized_and_timelines_and_users_text_stays_t
     page = opened(report)
     assert "makes a selector fail" in page.locator("#pending + details").inner_text()
     assert "20 GiB\t2048 MiB\t18 GiB" in page.locator("#oversized + details").inner_text()
-    page.get_by_text("create → wait").click()
     assert page.locator("tr", has=page.locator(".lane")).get_by_text(MARKUP).is_visible()
     assert (page.locator("img").count(), page.title()) == (0, "Aliquot: GPU report")
 

@@ -2,9 +2,13 @@
 
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
+import uuid
+
+from dra_driver.trace_export import exporting_provider
 
 PROGRAM = """
 import json, time
@@ -41,3 +45,13 @@ def test_spans_are_bounded_and_a_collector_that_never_answers_holds_nothing_up()
     assert where == "node-0 gpu-0"
     assert (spans.count(["attempt", False]), spans.count(["wait", True]), len(spans)) == (10, 10, 21)
     assert spans[-1] == ["attempt", True]
+
+
+def test_a_sampling_ratio_keeps_that_part_of_the_claims(monkeypatch):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.1")
+    provider, chance = exporting_provider("test", "http/protobuf"), random.Random(0)
+    identities = [uuid.UUID(int=chance.getrandbits(128), version=4).int for _ in range(2000)]
+    kept = sum(provider.sampler.should_sample(None, one, "wait").decision.is_sampled() for one in identities)
+    provider.shutdown()
+    assert 160 < kept < 240

@@ -15,6 +15,7 @@ from dra_driver.debugging.why.case import Surroundings
 from dra_driver.debugging.why.live import explain_named
 from dra_driver.debugging.why.planned import Plan
 from dra_driver.documents.sources import read_sources
+from tests.support.compiler import ROOT
 from tests.support.fixes import changed
 from tests.support.objects import ATTRIBUTES, claim, device_class, pod, quota, request, template
 from tests.support.stored_api import access_to
@@ -203,6 +204,14 @@ def test_a_manifests_replicas_are_placed_one_after_another(tmp_path, text):
     (answer,), problems = planned(tmp_path, text)
     assert (answer.verdict, problems) == ("wait", [])
     assert answer.summary.startswith("Only 3 of its 4 pods fit.")
+
+
+def test_a_manifest_for_hami_is_judged_as_it_would_be_translated(tmp_path):
+    text = (ROOT / "examples/hami/two-pods.yaml").read_text().replace("2048", "6000")
+    answers, _ = planned(tmp_path, text)
+    assert [answer.verdict for answer in answers] == ["fits", "wait"]
+    assert "880Mi too little" in answers[1].summary
+    assert "aliquot convert" in answers[1].notes[-1]
 
 
 def test_claims_in_a_kind_that_is_not_known_are_not_passed_over(tmp_path):

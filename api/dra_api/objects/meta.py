@@ -40,6 +40,12 @@ class Meta:
         return f"{self.namespace}/{self.name}" if self.namespace else self.name
 
 
+def has_condition(raw: Json, name: str = "Ready") -> bool:
+    return any(
+        one["type"] == name and one["status"] == "True" for one in raw.get("status", {}).get("conditions", ())
+    )
+
+
 @lru_cache(maxsize=4096)
 def quantity(text: str | int) -> Fraction:
     """A quantity in Kubernetes' own strict notation. Raises ValueError."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dra_api.names import EXCLUDE_ANNOTATION
-from dra_api.objects.meta import Json, Meta
+from dra_api.objects.meta import Json, Meta, has_condition
 from dra_api.objects.pods import Resources, parse_resources
 from dra_api.objects.taints import Taint, parse_taints
 
@@ -23,9 +23,7 @@ class Node:
         # Kubernetes adds these taints itself, but a moment later.
         if spec.get("unschedulable"):
             taints.add(Taint("node.kubernetes.io/unschedulable", "", "NoSchedule"))
-        if not any(
-            one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions", ())
-        ):
+        if not has_condition(raw):
             taints.add(Taint("node.kubernetes.io/not-ready", "", "NoSchedule"))
         labels = raw["metadata"].get("labels", {})
         excluded = raw["metadata"].get("annotations", {}).get(EXCLUDE_ANNOTATION, "")

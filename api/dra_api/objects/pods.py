@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from dra_api.objects.meta import Json, Meta, quantity
+from dra_api.objects.meta import Json, Meta, has_condition, quantity
 from dra_api.objects.node_selector import NodeSelector
 from dra_api.objects.taints import Toleration, parse_tolerations
 
@@ -59,18 +59,14 @@ class Pod:
             affinity=NodeSelector.parse(affinity.get("requiredDuringSchedulingIgnoredDuringExecution")),
             tolerations=parse_tolerations(spec.get("tolerations")),
             volume_claims=_volume_claims(meta, spec),
-            started=status.get("phase", "Pending") != "Pending" or _has_sandbox(status),
+            started=status.get("phase", "Pending") != "Pending"
+            or has_condition(raw, "PodReadyToStartContainers"),
             refusal=_refusal(status),
         )
 
 
 def parse_resources(raw: Json | None) -> Resources:
     return Counter({name: math.ceil(quantity(value) * 1000) for name, value in (raw or {}).items()})
-
-
-def _has_sandbox(status: Json) -> bool:
-    conditions = {one["type"]: one["status"] for one in status.get("conditions", ())}
-    return conditions.get("PodReadyToStartContainers") == "True"
 
 
 def _refusal(status: Json) -> str:

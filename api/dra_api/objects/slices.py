@@ -30,6 +30,13 @@ class Gpu:
         found = self.attributes.get(qualified(name))
         return found.value if found else None
 
+    def is_named(self, name: str) -> bool:
+        uuids = (self.uuid, self.attribute("parentUUID") or self.uuid)
+        return name.lower() in {
+            self.name,
+            *gpu_names(self.attribute("index"), uuids, str(self.attribute("pciBusID"))),
+        }
+
     def number(self, name: str) -> int:
         value = self.attribute(name)
         return value if isinstance(value, int) else 0
@@ -75,3 +82,9 @@ def parse_gpu(device: Json) -> Gpu | None:
         return None
     taints = parse_taints(device.get("taints"))
     return Gpu(device["name"], str(uuid.value), memory_mib, attributes, capacity, taints)
+
+
+def gpu_names(index: object, uuids: tuple[object, ...], pci_address: str) -> set[str]:
+    """What a user may call a GPU, in lower case. A PCI address can have a domain of any width, or none."""
+    addresses = (pci_address, f"0000{pci_address}", pci_address.removeprefix("0000:"))
+    return {str(name).lower() for name in (index, *uuids, *addresses)}

@@ -62,6 +62,7 @@ class Case:
     templates: dict[str, str] = field(default_factory=dict)  # by claim name
     events: list[Event] = field(default_factory=list)
     exists: bool = True
+    hidden: bool = False  # the user may not read its claims
     obstacle: tuple[str, str] | None = None  # a cause and its wording, for a claim that can't be had at all
 
     def event(self, *reasons: str) -> Event | None:

@@ -6,6 +6,7 @@ from dra_controller.core.origins import DEFAULT, settings_of
 from dra_controller.core.placement import Placement
 from dra_driver.debugging.why.answer import Answer, Request
 from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.record import explain_from_the_record
 from dra_driver.debugging.why.running import explain_bound
 from dra_driver.debugging.why.waiting import Waiting
 
@@ -23,6 +24,13 @@ def judge_case(around: Surroundings, case: Case) -> tuple[Answer, Placement | No
         return answer.conclude(
             "wait", f"Nothing is allocated while it has the scheduling gates {names}.", "gated"
         ), None
+    if case.hidden:
+        explained = (
+            explain_bound(around, case, answer)
+            if pod.node
+            else explain_from_the_record(around.access, case, answer)
+        )
+        return explained, None
     if (wanted := [claim for claim in ours if not claim.allocation]) and not pod.finished:
         waiting = Waiting(around, case, wanted, answer)
         return waiting.explain(), waiting.placement

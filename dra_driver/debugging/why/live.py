@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dra_api.errors import AliquotError
-from dra_api.kube.client import CLAIMS, PODS, TEMPLATES, ApiError, Kind
+from dra_api.kube.client import CLAIMS, PODS, TEMPLATES, Kind
 from dra_api.objects.claims import Claim
 from dra_api.objects.events import Event
 from dra_api.objects.meta import Json, Meta
@@ -80,13 +80,9 @@ def case_of(access: Access, raw: Json) -> Case:
     for use in raw["spec"].get("resourceClaims", ()):
         template_name = use.get("resourceClaimTemplateName", "")
         name = use.get("resourceClaimName") or made.get(use["name"])
-        try:
-            template = access.find(TEMPLATES, namespace, template_name) if template_name else None
-        except ApiError as error:
-            if error.status != 403:
-                raise
-            template = {}
-        stored = access.find(CLAIMS, namespace, name) if name else None
+        template = access.find_if_allowed(TEMPLATES, namespace, template_name) if template_name else None
+        stored = access.find_if_allowed(CLAIMS, namespace, name) if name else None
+        case.hidden |= stored == {} or (template == {} and not stored)
         if stored or (template and (pod.finished or not name)):  # a finished pod's claim is deleted
             claim = Claim.parse(
                 stored or claim_from(template or {}, name or f"{pod.meta.name}-{use['name']}")
@@ -94,7 +90,7 @@ def case_of(access: Access, raw: Json) -> Case:
             case.claims.append(claim)
             case.templates |= {claim.meta.name: template_name} if template_name else {}
             case.as_written |= _last_applied(template or stored or {}, claim)
-        if not stored and not pod.finished:
+        if stored is None and not pod.finished:
             if template is None:
                 case.obstacle = missing(
                     access, TEMPLATES if template_name else CLAIMS, namespace, template_name or name or ""

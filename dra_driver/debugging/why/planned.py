@@ -14,6 +14,8 @@ from dra_api.objects.meta import Json
 from dra_api.objects.pods import Pod
 from dra_api.objects.quotas import Quota
 from dra_api.objects.workloads import pod_template
+from dra_controller.compat.objects import translate
+from dra_controller.compat.settings import Settings
 from dra_controller.core.allocation import allocation_json
 from dra_controller.core.demand import concerns_us
 from dra_controller.core.placement import Placement
@@ -25,6 +27,10 @@ from dra_driver.debugging.why.live import claim_from, lone_claim, missing
 from dra_driver.documents.sources import Source, objects_in, without_nulls
 
 MOST_REPLICAS = 1000
+CONVERTED = (
+    "It asks for a device plugin's resources. "
+    "This holds once `aliquot convert` or the webhook has translated it."
+)
 
 
 class Plan:
@@ -33,13 +39,15 @@ class Plan:
         self.problems = [source.problem for source in sources if source.problem]
         self._items: list[tuple[str, Json]] = []
         self._defined: dict[tuple[str, str, str], Json] = {}
+        self._converted: set[int] = set()  # by identity
         self._used: set[tuple[str, str, str]] = set()
         self._stored: dict[tuple[str, str, str], tuple[Json | None, str]] = {}
         for source in sources:
             for root in source.roots:
                 for item in map(without_nulls, objects_in(root.value)):
                     with self._reading(place := f"{source.name}:{root.line}", item):
-                        self._take(place, item)
+                        for one in self._translated(item):
+                            self._take(place, one)
 
     def explain(self) -> list[Answer]:
         answers: list[Answer] = []
@@ -48,12 +56,22 @@ class Plan:
                 self._overlay(item)
         for place, item in self._items:
             with self._reading(place, item):
-                answers += [self._of_workload(item, template)] if (template := pod_template(item)) else []
+                if template := pod_template(item):
+                    answers.append(self._of_workload(item, template))
+                    answers[-1].notes += [CONVERTED] * (id(item) in self._converted)
         for place, item in self._items:
             with self._reading(place, item):
                 if item["kind"] in (CLAIMS.kind, TEMPLATES.kind) and _key(item) not in self._used:
                     answers.append(self._of_unused(item))
         return answers
+
+    def _translated(self, item: Json) -> list[Json]:
+        """A workload that was written for a device plugin is judged as it would run here."""
+        if not pod_template(item) or "nvidia.com/" not in str(item):
+            return [item]
+        done = translate(item, Settings(allocator=self._around.installation.allocator))
+        self._converted |= {id(done.item)} if done.templates else set()
+        return [*done.templates, done.item]
 
     def _take(self, place: str, item: Json) -> None:
         if "kind" not in item or "apiVersion" not in item:

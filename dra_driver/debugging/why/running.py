@@ -7,14 +7,13 @@ from dataclasses import replace
 
 from dra_api.amounts import Mebibytes
 from dra_api.objects.events import Event
-from dra_api.objects.meta import Json
+from dra_api.objects.meta import Json, has_condition
 from dra_api.share import InvalidParameters
 from dra_controller.core.demand import concerns_us
 from dra_controller.core.fleet import Fleet
 from dra_controller.core.job import Job
 from dra_controller.core.knobs import Change, with_ask, with_share
 from dra_controller.core.remedies import Remedies, Remedy
-from dra_driver.debugging.installation import is_ready
 from dra_driver.debugging.why.answer import Answer, Verdict
 from dra_driver.debugging.why.case import Case, Surroundings
 from dra_driver.debugging.why.fixes import worded
@@ -73,7 +72,7 @@ def _not_started(around: Surroundings, case: Case, answer: Answer) -> Answer:
     node, failed = case.pod.node, case.event("FailedPrepareDynamicResources", "GpuPrepared")
     plugins = around.installation.plugin_pods(around.access, node)
     unregistered = plugins is None and failed and "not registered" in failed.message
-    if unregistered or (plugins is not None and not any(map(is_ready, plugins))):
+    if unregistered or (plugins is not None and not any(map(has_condition, plugins))):
         summary = f"It has its GPUs on {node}, but Aliquot's plugin is not running there to prepare them."
         return answer.conclude(
             "wait", f"{summary} An admin can see why with `aliquot doctor`.", "plugin-down"
@@ -89,7 +88,7 @@ def _refused(
     around: Surroundings, case: Case, answer: Answer, refusals: list[Event], kills: list[str]
 ) -> Answer:
     facts = refusals[-1].facts
-    if facts.get("cause") == "share" and around.picture.sees_fleet:
+    if facts.get("cause") == "share" and case.claims and around.picture.sees_fleet:
         _offer_more_memory(around, case, answer, facts)
     answer.notes += kills
     answer.causes += ["host-memory"] * bool(kills)

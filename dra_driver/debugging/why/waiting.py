@@ -2,13 +2,11 @@
 the record.
 """
 
-import time
 from dataclasses import replace
 from itertools import islice
 
 from dra_api.names import DRIVER
 from dra_api.objects.claims import Claim
-from dra_api.objects.meta import seconds_of
 from dra_api.share import InvalidParameters
 from dra_controller.core import wording
 from dra_controller.core.demand import read_demand
@@ -22,9 +20,9 @@ from dra_driver.debugging.why.answer import Answer
 from dra_driver.debugging.why.case import Case, Surroundings
 from dra_driver.debugging.why.fixes import placed, worded
 from dra_driver.debugging.why.gpus import list_gpus, note_fragmentation
+from dra_driver.debugging.why.record import explain_from_the_record
 
 NODES_WITH_WITHHELD = 50
-SILENCE_SECONDS = 10
 
 
 class Waiting:
@@ -40,7 +38,7 @@ class Waiting:
         if problems := self._problems():
             return self._invalid(problems)
         if not self._picture.sees_fleet:
-            return self._from_the_record()
+            return explain_from_the_record(self._around.access, self._case, self._answer)
         job = self._cluster.job(self._case.pod, self._claims)
         remedies = Remedies(
             self._cluster.fleet, job, self._cluster.selectors, self._around.installation.placement
@@ -156,39 +154,6 @@ class Waiting:
     def _plugin_advice(self, nodes: list[str]) -> str:
         named = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
         return f"Aliquot's plugin is down on {named}, so no GPU there can be used. Run `aliquot doctor`."
-
-    def _from_the_record(self) -> Answer:
-        answer, case = self._answer, self._case
-        answer.notes.append(
-            "You may not list the cluster's nodes, slices, classes and claims, so no GPUs, "
-            "holders or checked "
-            "fixes are shown. An admin can grant that with the ClusterRole aliquot-viewer."
-        )
-        if not case.exists:
-            return answer.conclude(
-                "unknown", "Its parameters are valid. Whether there is room can't be seen."
-            )
-        if case.pod.refusal:
-            return answer.conclude("wait", f"The scheduler refuses the pod: {case.pod.refusal}", "node")
-        if event := case.event("GpuWaiting", "GpuClaimInvalid", "GpuAllocationRefused"):
-            never = event.facts.get("never") or event.reason == "GpuClaimInvalid"
-            answer.notes.append(
-                f"This is what the controller recorded {max(0, time.time() - event.last):.0f} s ago."
-            )
-            return answer.conclude(
-                "never" if never else "wait", event.message, *event.facts.get("causes", ["parameters"])
-            )
-        if time.time() - seconds_of(case.pod.meta.created) < SILENCE_SECONDS:
-            return answer.conclude(
-                "starting", "The controller has not come to it yet. Ask again in a moment."
-            )
-        return answer.conclude(
-            "wait",
-            "Aliquot's controller has recorded nothing of it, so it may be down, "
-            "unless kube-scheduler allocates "
-            "here. Ask an admin to run `aliquot doctor`.",
-            "controller-down",
-        )
 
 
 def _in_known_classes(claim: Claim, known: set[str]) -> Claim:

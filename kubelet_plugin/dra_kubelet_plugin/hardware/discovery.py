@@ -8,6 +8,7 @@ import pynvml
 
 from dra_api.amounts import MIB
 from dra_api.fit import why_no_swap
+from dra_api.objects.slices import gpu_names
 from dra_kubelet_plugin.hardware.driver import NoDriver
 
 T = TypeVar("T")
@@ -60,16 +61,8 @@ class Card:
         return why_no_swap(self.compute_capability, self.instance is not None, self.memory_is_configured)
 
     def is_named(self, name: str) -> bool:
-        """By its index, its UUID, or its PCI address with a domain of any width or none."""
-        name = name.strip().lower()
-        bus = self.pci_address
-        return name in (
-            str(self.index),
-            self.uuid.lower(),
-            self.physical_uuid.lower(),
-            bus,
-            f"0000{bus}",
-            bus.removeprefix("0000:"),
+        return name.strip().lower() in gpu_names(
+            self.index, (self.uuid, self.physical_uuid), self.pci_address
         )
 
 

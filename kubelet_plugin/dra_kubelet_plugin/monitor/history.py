@@ -75,6 +75,8 @@ class History:
                 self._report(reading, self._tenants.pods(claim, fresh=True), findings)
         while self.has_ended:
             readings, pods, when = self._ended.get()
+            if readings and not pods:  # it ended just after the plugin had started
+                pods = self._tenants.pods(readings[0].claim)
             for reading in readings:
                 self._report(reading, pods, findings)
                 self._told.pop(share_name(reading.claim.uid, reading.share), None)

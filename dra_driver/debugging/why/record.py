@@ -1,0 +1,41 @@
+"""Why a pod waits, for a user who may not see the fleet: from what the controller has recorded."""
+
+import time
+
+from dra_api.kube.client import EVENTS
+from dra_api.objects.meta import seconds_of
+from dra_driver.debugging.access import Access
+from dra_driver.debugging.why.answer import Answer
+from dra_driver.debugging.why.case import Case
+
+SILENCE_SECONDS = 10
+
+
+def explain_from_the_record(access: Access, case: Case, answer: Answer) -> Answer:
+    answer.notes.append(
+        "You may not list the cluster's nodes, slices, classes and claims, so no GPUs, holders or checked "
+        "fixes are shown. An admin can grant that with the ClusterRole aliquot-viewer."
+    )
+    if not case.exists:
+        return answer.conclude("unknown", "Its parameters are valid. Whether there is room can't be seen.")
+    if case.pod.refusal:
+        return answer.conclude("wait", f"The scheduler refuses the pod: {case.pod.refusal}", "node")
+    if event := case.event("GpuWaiting", "GpuClaimInvalid", "GpuAllocationRefused"):
+        is_invalid = event.reason == "GpuClaimInvalid"
+        causes = event.facts.get("causes") or ["parameters" if is_invalid else "allocation-refused"]
+        answer.notes.append(f"The controller recorded this {max(0, time.time() - event.last):.0f} s ago.")
+        return answer.conclude(
+            "never" if is_invalid or event.facts.get("never") else "wait", event.message, *causes
+        )
+    if (EVENTS, case.pod.meta.namespace) in access.forbidden:
+        return answer.conclude(
+            "unknown", "The reason is in its events, which you may not list. Ask for that right."
+        )
+    if case.event("GpuAllocated") or time.time() - seconds_of(case.pod.meta.created) < SILENCE_SECONDS:
+        return answer.conclude("starting", "No obstacle is on record. Ask again in a moment.")
+    return answer.conclude(
+        "wait",
+        "Aliquot's controller has recorded nothing of it, so it may be down, unless kube-scheduler allocates "
+        "here. Ask an admin to run `aliquot doctor`.",
+        "controller-down",
+    )
