@@ -1,6 +1,4 @@
-"""Two jobs that each need 90% of a simulated card: one after the other, together with no turns, and
-with turns.
-"""
+"""Two jobs that each need 90% of a simulated card: in sequence, with no turns, and with turns."""
 
 import os
 import subprocess

@@ -25,9 +25,7 @@ class _ClaimIds(RandomIdGenerator):
 
 
 class _ByClaim(Sampler):
-    """Asks OTEL_TRACES_SAMPLER about each span as if it were its trace's root, so a claim is kept whole
-    or not at all.
-    """
+    """Samples each span as if it were its trace's root, so a claim is kept whole or not at all."""
 
     def __init__(self, chosen: Sampler) -> None:
         self._chosen = chosen

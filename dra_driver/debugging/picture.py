@@ -30,9 +30,7 @@ class Withheld(NamedTuple):
 
 
 class Picture:
-    """Without `by_name`, what is held comes from the controller if it answers, in place of every claim
-    and pod.
-    """
+    """Without `by_name`, it asks the controller what is held before it lists every claim and pod."""
 
     def __init__(
         self,
@@ -132,7 +130,7 @@ class Picture:
                 one["name"],
                 one["cause"],
                 one["reason"],
-                parse_gpu(one["device"]) if "device" in one else None,
+                _gpu_of(one),
             )
             for one in facts.get("withheld", ())
             if one["name"] not in offered
@@ -141,3 +139,11 @@ class Picture:
 
 def _named(pods: tuple[Meta, ...], claim: Meta) -> str:
     return ", ".join(f"pod {pod}" for pod in pods) or f"claim {claim}"
+
+
+def _gpu_of(withheld: Json) -> Gpu | None:
+    """No API server has checked what stands in an event."""
+    try:
+        return parse_gpu(withheld["device"])
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return None

@@ -70,7 +70,7 @@ def timeline_of(meta: Meta, pod: Json | None, events: Sequence[Event], now: floa
     steps = _in_order([*(_from_status(pod) if pod else ()), *steps] or [_step(events[0])])
     waits = bool(pod and pod["status"].get("phase") == "Pending")
     traces = {
-        name: f"{trace_id(str(uid)):032x}"
+        name: f"{trace_id(uid):032x}"
         for event in events
         for name, uid in event.facts.get("claims", {}).items()
     }
@@ -89,7 +89,7 @@ def _step(event: Event) -> Step:
     name = _NAMES.get(event.reason, event.reason)
     step = Step(name, event.first, None, event.message, event.source, event.exact, event.warning)
     if name == "prepare":
-        seconds = float(event.facts.get("seconds", 0))
+        seconds = event.facts.get("seconds", 0.0)
         return replace(step, start=event.last - seconds, seconds=seconds)
     if name == "allocate":  # an earlier one was given up
         return replace(step, start=event.last)
@@ -107,9 +107,7 @@ def _from_status(pod: Json) -> Iterator[Step]:
 
 
 def _in_order(steps: list[Step]) -> list[Step]:
-    """A time in whole seconds moves to just after the exact steps of that second which must come
-    before it.
-    """
+    """A time in whole seconds moves behind that second's exact steps which must come before it."""
 
     def placed(step: Step) -> Step:
         earlier = (

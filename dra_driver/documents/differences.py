@@ -16,9 +16,7 @@ def replaced(text: str, replacements: Sequence[Replacement]) -> str:
 
 
 def unified_diff(name: str, text: str, replacements: Sequence[Replacement]) -> Iterator[str]:
-    """Each replacement must begin at the start of a line, and end at the start of one or at the end of
-    the text.
-    """
+    """Each replacement must cover whole lines."""
     old: list[str] = []
     new: list[str] = []
     codes: list[Any] = []

@@ -1,6 +1,4 @@
-"""YAML as a tree that knows where each node stands in the text, aliases included, which PyYAML's own
-does not.
-"""
+"""YAML as a tree that knows where each node stands. PyYAML's own forgets that of an alias."""
 
 import re
 from collections.abc import Iterator

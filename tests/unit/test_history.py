@@ -1,5 +1,8 @@
 """From a refusal in a real hook to the words of its event, and from events to a timeline."""
 
+import json
+from unittest.mock import Mock
+
 import pytest
 
 from dra_api.amounts import MIB
@@ -8,9 +11,14 @@ from dra_api.objects.events import Event
 from dra_api.objects.meta import Meta
 from dra_driver.debugging.timeline import timeline_of
 from dra_kubelet_plugin.checkpoint import PreparedClaim
+from dra_kubelet_plugin.claims.cdi import share_name
+from dra_kubelet_plugin.monitor import history
 from dra_kubelet_plugin.monitor.findings import CardFinding, GpuProcess, ShareFinding, Tenancy
 from dra_kubelet_plugin.monitor.refusals import describe_refusal
+from dra_kubelet_plugin.settings import Settings
+from tests.support.compiler import ROOT
 from tests.support.machine import OUT_OF_MEMORY
+from tests.support.waiting import eventually
 
 SHARE = Share(request="gpu", device="gpu-0", uuid="GPU-0", memory_mib=1024, cores=0)
 CLAIM = PreparedClaim(version=1, uid="uid", namespace="ml", name="job", shares=(SHARE,))
@@ -90,3 +98,45 @@ def test_a_timeline_keeps_the_order_of_events_that_are_known_only_to_the_second(
         ("attach", None),
     ]
     assert timeline.traces == {"job": "0" * 30 + "ff"}
+
+
+def test_format_1_of_an_events_facts_opens_whole():
+    event = Event.parse(json.loads((ROOT / "tests/formats/event-1.json").read_text()))
+    assert (event.exact, round(event.last - event.first, 6), event.facts["claims"]) == (
+        True,
+        2.25,
+        {"job": "uid"},
+    )
+    assert event.facts["refusal"] == {
+        "cause": "share",
+        "request": "gpu",
+        "sizeMiB": 600,
+        "usedMiB": 562,
+        "limitMiB": 1024,
+    }
+
+
+def test_a_wait_for_a_turn_becomes_a_span_and_an_event(machine, tmp_path, monkeypatch):
+    holder, waiter = (machine.share(6000, swap=True, turns={"turn_seconds": 3600}) for _ in range(2))
+    first, second = holder.start(), waiter.start()
+    assert [agent.allocate(5000) for agent in (first, second)] == [0, 0]
+    first.send("compute", 10**9, 3600)
+    eventually(lambda: holder.ledger.counters().launches)
+    second.send("compute", 10**9, 0.05)
+    eventually(lambda: waiter.ledger.counters().latest_wait_ns[0])
+    first.kill()
+    second.answer()
+
+    settings, tenants, spans = Settings("node", run_dir=tmp_path), Mock(), Mock()
+    settings.shares_dir.mkdir()
+    (settings.shares_dir / share_name(CLAIM.uid, SHARE)).symlink_to(waiter.folder)
+    monkeypatch.setattr(history, "record_span", spans)
+    told = history.History(settings, tenants, lambda: None)
+    with told.ending(CLAIM):
+        pass
+    told.follow([], {})
+    ((began, ended),) = (call.args[2:4] for call in spans.call_args_list if call.args[0] == "turn")
+    assert ended - began >= 0.5e9
+    events = {call.args[1]: call.args[2] for call in tenants.record.call_args_list}
+    assert f"waited {(ended - began) / 1e9:.1f} s for its turn on gpu-0" in events["GpuTurnsAwaited"]
+    assert "s for turns" in events["GpuUnprepared"]

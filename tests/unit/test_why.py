@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dra_api.kube.client import PODS
+from dra_api.objects.events import FACTS
 from dra_controller.core.fleet import Fleet
 from dra_controller.core.holdings import export_holdings, import_holdings
 from dra_driver.debugging.why.answer import show
 from dra_driver.debugging.why.case import Surroundings
-from dra_driver.debugging.why.live import explain_named
+from dra_driver.debugging.why.live import LAST_APPLIED, explain_named
 from dra_driver.debugging.why.planned import Plan
 from dra_driver.documents.sources import read_sources
 from tests.support.compiler import ROOT
@@ -149,6 +150,32 @@ def test_a_kill_for_host_memory_is_told_apart(end, cause, words):
     answer = why(world)
     assert (answer.verdict, answer.causes) == ("failed", [cause])
     assert words in answer.summary
+
+
+def test_the_event_tells_constraints_that_can_never_be_met_from_those_that_can():
+    world, together = World("4xRTX2060"), [{"matchAttribute": "gpu.aliquot.dev/numaNode"}]
+    for index in (0, 2):
+        world.submit(f"held-{index}", request(where=f"{ATTRIBUTES}.index == {index}"))
+    for name, count, verdict, words in (("two", 2, "wait", "or wait for"), ("three", 3, "never", "")):
+        world.put(claim(name, request("a"), request("b", count=count - 1), constraints=together), pod(name))
+        world.settle()
+        assert why(world, name).verdict == verdict
+        assert (words or "Waiting won't help") in world.said(name)
+
+
+@pytest.mark.parametrize(
+    "facts", ["[", '{"version": 1, "refusal": {"cause": "share"}}', '{"version": 1, "claims": 3}']
+)
+def test_what_a_tenant_writes_in_annotations_breaks_nothing(facts):
+    world = World("RTX2060")
+    world.submit("job", memory="1Gi")
+    world.change("Pod", "job", spec={"nodeName": "node-0"}, status={"phase": "Running"})
+    applied = '{"spec": {"devices": {"requests": [{"name": [], "exactly": {"deviceClassName": 1}}]}}}'
+    world.change("ResourceClaim", "job", metadata={"annotations": {LAST_APPLIED: applied}})
+    about = {"kind": "Pod", **world.stored["Pod", "job"]["metadata"]}
+    metadata = about | {"annotations": {FACTS: facts}}
+    event = {"kind": "Event", "metadata": metadata, "involvedObject": about, "reason": "GpuOutOfMemory"}
+    assert why(world, "job", event).verdict == "failed"
 
 
 def test_a_users_text_cannot_act_on_the_terminal(capsys):

@@ -3,14 +3,45 @@
 Like the other stored formats, the annotations only gain fields.
 """
 
-import json
 from dataclasses import dataclass, field
+from typing import Annotated, Literal, NotRequired, Required
+
+from pydantic import Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from dra_api.objects.meta import Json, Meta, seconds_of
 
 # To the microsecond; an event's own times are whole seconds.
 FIRST_TIME, LAST_TIME = "aliquot.dev/first-time", "aliquot.dev/last-time"
 FACTS, FACTS_VERSION = "aliquot.dev/facts", 1
+
+
+class _Refusal(TypedDict):
+    cause: str
+    request: str
+    sizeMiB: int
+    usedMiB: int
+    limitMiB: int
+
+
+class _Withheld(TypedDict):
+    name: str
+    cause: str
+    reason: str
+    device: NotRequired[Json]  # as it would stand in a slice
+
+
+class _Facts(TypedDict, total=False):
+    version: Required[Literal[1]]
+    claims: dict[str, str]  # UIDs, by name
+    causes: list[str]
+    never: bool
+    seconds: Annotated[float, Field(ge=0, le=1e6)]  # that a prepare took
+    refusal: _Refusal
+    withheld: list[_Withheld]
+
+
+_FACTS = TypeAdapter(_Facts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +78,8 @@ class Event:
 
 
 def _facts(text: str) -> Json:
+    """Whoever may create events can write anything there."""
     try:
-        facts = json.loads(text)
-    except ValueError:
+        return dict(_FACTS.validate_json(text))
+    except ValidationError:
         return {}
-    return facts if isinstance(facts, dict) and facts.get("version") == FACTS_VERSION else {}

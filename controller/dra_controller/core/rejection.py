@@ -12,6 +12,7 @@ from dra_controller.core.demand import Ask
 from dra_controller.core.fleet import Card, Fleet, Host
 from dra_controller.core.job import Allowance, Job, node_objection
 from dra_controller.core.placement import Placer
+from dra_controller.core.remedies import Remedies
 from dra_controller.core.search import GaveUp, can_enforce
 from dra_controller.core.selectors import Selectors
 
@@ -83,6 +84,7 @@ class NotTogether:
     """Each request fits somewhere, but not all on one node and within their constraints."""
 
     attributes: tuple[str, ...]
+    never: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +122,10 @@ def reject(fleet: Fleet, job: Job, selectors: Selectors) -> Rejection:
             found = [_no_gpus(claim, ask, hosts, objections, selectors) for ask in asks]
             if all(found) and (last := found[-1]):
                 return replace(last, never=all(one and one.never for one in found))
-    return NotTogether(tuple(sorted({one.attribute for demand in job.demands for one in demand.constraints})))
+    attributes = sorted({one.attribute for demand in job.demands for one in demand.constraints})
+    return NotTogether(
+        tuple(attributes), not Remedies(fleet, job, selectors).in_an_empty_cluster(hosts[0].name)
+    )
 
 
 def causes_of(rejection: Rejection) -> list[str]:
@@ -139,7 +144,7 @@ def is_hopeless(rejection: Rejection) -> bool:
     """As far as the rejection itself shows."""
     if isinstance(rejection, OverQuota):
         return rejection.needed > rejection.allowance.hard
-    return isinstance(rejection, NoGpus) and rejection.never
+    return isinstance(rejection, NoGpus | NotTogether) and rejection.never
 
 
 def judge(ask: Ask, card: Card, selectors: Selectors) -> Verdict:

@@ -83,12 +83,15 @@ def explain(rejection: Rejection, claims: Sequence[str]) -> str:
                 f"ResourceQuota {allowance.quota}: {written(key, used)} of {written(key, hard)} is in use. "
                 f"{advice}."
             )
-        case NotTogether(attributes):
+        case NotTogether(attributes, never):
             within = f" within the constraints on {', '.join(attributes)}" if attributes else ""
             return (
                 f"{subject} waits: each request fits somewhere, "
                 f"but no node has room for all of them{within}. "
-                "Ask for less, or wait for other claims to end."
+            ) + (
+                "Waiting won't help. Ask for less."
+                if never
+                else "Ask for less, or wait for other claims to end."
             )
         case TooHard():
             return (

@@ -23,9 +23,7 @@ class TemplateStore:
         self._api, self._owner, self._clock = api, owner, clock
 
     def ensure(self, namespace: str, template: Json) -> None:
-        """Raises ApiError. With their owner, the webhook's configuration, the templates go at an
-        uninstall.
-        """
+        """Raises ApiError. The webhook's configuration owns it, so it goes at an uninstall."""
         if self._stamp(namespace, template["metadata"]["name"]):
             return
         marks = {

@@ -13,6 +13,12 @@ from dra_driver.debugging.access import Access
 from dra_driver.debugging.installation import Installation, keeps_capacity_requests
 from dra_driver.debugging.picture import Picture
 
+Capacities = dict[str, tuple[tuple[str, str], ...]]  # by request
+
+
+def capacities_of(claim: Claim) -> Capacities:
+    return {option.name: option.capacity for options in claim.requests for option in options}
+
 
 class Surroundings:
     """Each part is read when it is first needed."""
@@ -58,7 +64,7 @@ class Case:
     pod: Pod
     raw_pod: Json
     claims: list[Claim] = field(default_factory=list)
-    as_written: dict[str, Claim] = field(default_factory=dict)  # by name, where the original is known
+    as_written: dict[str, Capacities] = field(default_factory=dict)  # by claim, where the original is known
     templates: dict[str, str] = field(default_factory=dict)  # by claim name
     events: list[Event] = field(default_factory=list)
     exists: bool = True

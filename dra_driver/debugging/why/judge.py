@@ -57,8 +57,7 @@ def judge_case(around: Surroundings, case: Case) -> tuple[Answer, Placement | No
 
 def _describe(around: Surroundings, case: Case, claim: Claim, answer: Answer) -> None:
     source, classes = case.source_of(claim), around.classes_for(case.claims)
-    written = case.as_written.get(claim.meta.name)
-    asked = {one.name: one.capacity for options in written.requests for one in options} if written else {}
+    asked = case.as_written.get(claim.meta.name, {})
     for option in (one for options in claim.requests for one in options):
         settings = [
             one._asdict() for one in settings_of(claim, option, classes, around.installation.placement)
@@ -77,7 +76,7 @@ def _describe(around: Surroundings, case: Case, claim: Claim, answer: Answer) ->
                 "as its gate "
                 "DRAConsumableCapacity is off. Put the amounts in a GpuShare."
             )
-        elif no_memory and not written and not around.keeps_capacity(claim.meta.namespace):
+        elif no_memory and not asked and not around.keeps_capacity(claim.meta.namespace):
             answer.notes.append(
                 f"{source} names no memory as stored. If it was written with capacity.requests, the cluster "
                 "has dropped them: that needs the gate DRAConsumableCapacity. A GpuShare works everywhere."

@@ -16,7 +16,7 @@ from dra_api.objects.pods import Pod
 from dra_api.objects.workloads import CONTROLLERS
 from dra_driver.debugging.access import Access, checked_name, likely
 from dra_driver.debugging.why.answer import Answer
-from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.case import Capacities, Case, Surroundings, capacities_of
 from dra_driver.debugging.why.judge import judge_case
 from dra_driver.debugging.why.running import explain_gone
 
@@ -187,11 +187,11 @@ def _gone(access: Access, name: str) -> Answer | None:
     return explain_gone(case, Answer(case.subject))
 
 
-def _last_applied(raw: Json, claim: Claim) -> dict[str, Claim]:
+def _last_applied(raw: Json, claim: Claim) -> dict[str, Capacities]:
     with suppress(KeyError, TypeError, ValueError, AttributeError):  # anyone can write anything there
         spec = json.loads(raw["metadata"]["annotations"][LAST_APPLIED])["spec"]
         written = Claim.parse({"metadata": raw["metadata"], "spec": spec.get("spec", spec)})
-        return {claim.meta.name: replace(written, meta=claim.meta)}
+        return {claim.meta.name: capacities_of(written)}
     return {}
 
 

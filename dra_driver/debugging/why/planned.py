@@ -21,12 +21,13 @@ from dra_controller.core.demand import concerns_us
 from dra_controller.core.placement import Placement
 from dra_driver.debugging.access import checked_name
 from dra_driver.debugging.why.answer import Answer
-from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.case import Case, Surroundings, capacities_of
 from dra_driver.debugging.why.judge import judge_case
 from dra_driver.debugging.why.live import claim_from, lone_claim, missing
 from dra_driver.documents.sources import Source, objects_in, without_nulls
 
 MOST_REPLICAS = 1000
+_READ = (CLAIMS.kind, TEMPLATES.kind, CLASSES.kind, QUOTAS.kind, "Pod")
 CONVERTED = (
     "It asks for a device plugin's resources. "
     "This holds once `aliquot convert` or the webhook has translated it."
@@ -63,7 +64,8 @@ class Plan:
             with self._reading(place, item):
                 if item["kind"] in (CLAIMS.kind, TEMPLATES.kind) and _key(item) not in self._used:
                     answers.append(self._of_unused(item))
-        return answers
+        # Beside those with claims, an application's other workloads are no news.
+        return [answer for answer in answers if "no-claim" not in answer.causes] or answers
 
     def _translated(self, item: Json) -> list[Json]:
         """A workload that was written for a device plugin is judged as it would run here."""
@@ -76,22 +78,14 @@ class Plan:
     def _take(self, place: str, item: Json) -> None:
         if "kind" not in item or "apiVersion" not in item:
             raise AliquotError("it has no kind or no apiVersion")
-        if pod_template(item) or item["kind"] in (
-            CLAIMS.kind,
-            TEMPLATES.kind,
-            CLASSES.kind,
-            QUOTAS.kind,
-            "Pod",
-        ):
+        if pod_template(item) or item["kind"] in _READ:
             meta = item["metadata"]
             name = str(meta.get("name") or meta["generateName"].rstrip("-."))
             namespace = str(meta.get("namespace") or self._access.namespace)
             meta.update(name=checked_name(name), namespace=checked_name(namespace), uid=f"{namespace}/{name}")
             if item["kind"] == "Pod" and not pod_template(item):
                 raise KeyError("spec")
-            if item["apiVersion"].startswith("resource.k8s.io/v1b") or item["apiVersion"].startswith(
-                "resource.k8s.io/v1a"
-            ):
+            if re.match("resource.k8s.io/v1(alpha|beta)", item["apiVersion"]):
                 raise AliquotError(f"it is {item['apiVersion']}. Write it as {CLAIMS.api_version}")
             self._items.append((place, item))
             self._defined[_key(item)] = item
@@ -164,7 +158,9 @@ class Plan:
         claim = parsed(stored)
         case.claims.append(replace(claim, allocation=self._around.picture.cluster.allocation(claim)))
         case.templates |= {own_name: name} if kind == TEMPLATES else {}
-        case.as_written |= {own_name: parsed(self._defined[key])} if key in self._defined else {}
+        case.as_written |= (
+            {own_name: capacities_of(parsed(self._defined[key]))} if key in self._defined else {}
+        )
         if refusal:
             case.obstacle = ("parameters", f"The API server would refuse {kind.kind} {name}: {refusal}")
 

@@ -1,6 +1,4 @@
-"""What has become of a pod that has its GPUs: a failed prepare, a refused allocation, or a kill by
-the kernel.
-"""
+"""What has become of a pod that has its GPUs: a failed prepare, a refusal, or a kill."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -88,8 +86,8 @@ def _refused(
     around: Surroundings, case: Case, answer: Answer, refusals: list[Event], kills: list[str]
 ) -> Answer:
     facts = refusals[-1].facts
-    if facts.get("cause") == "share" and case.claims and around.picture.sees_fleet:
-        _offer_more_memory(around, case, answer, facts)
+    if facts.get("refusal", {}).get("cause") == "share" and case.claims and around.picture.sees_fleet:
+        _offer_more_memory(around, case, answer, facts["refusal"], facts.get("claims", {}))
     answer.notes += kills
     answer.causes += ["host-memory"] * bool(kills)
     if case.raw_pod["status"].get("phase") != "Failed" and not any(
@@ -101,7 +99,9 @@ def _refused(
     return answer.conclude("failed", _told(refusals), *_causes(refusals))
 
 
-def _offer_more_memory(around: Surroundings, case: Case, answer: Answer, facts: Json) -> None:
+def _offer_more_memory(
+    around: Surroundings, case: Case, answer: Answer, facts: Json, concerned: Json
+) -> None:
     """Tried on the cluster as it would be without this pod's claims."""
     picture, cluster = around.picture, around.picture.cluster
     picture.add(case.pod, case.claims)
@@ -115,7 +115,7 @@ def _offer_more_memory(around: Surroundings, case: Case, answer: Answer, facts: 
         fleet.copy_of(host)
     fleet.set_holdings({claim.meta.uid: () for claim in claims})
     needed = -(-(facts["usedMiB"] + facts["sizeMiB"]) // STEP_MIB) * STEP_MIB
-    for claim, index in _places(job, [one.meta.name in facts["claims"] for one in claims], facts["request"]):
+    for claim, index in _places(job, [one.meta.name in concerned for one in claims], facts["request"]):
         larger = with_ask(
             replace(job, ties=()), claim, index, lambda ask: with_share(ask, memory=Mebibytes(needed))
         )
@@ -143,7 +143,11 @@ def _told(refusals: list[Event]) -> str:
 
 
 def _causes(refusals: list[Event]) -> list[str]:
-    return list(dict.fromkeys(f"gpu-memory-{event.facts.get('cause', 'card')}" for event in refusals))
+    return list(
+        dict.fromkeys(
+            f"gpu-memory-{event.facts.get('refusal', {}).get('cause', 'card')}" for event in refusals
+        )
+    )
 
 
 def _ends(pod: Json) -> Iterator[tuple[str, Json, str]]:

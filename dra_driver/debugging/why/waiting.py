@@ -1,23 +1,21 @@
-"""Why claims are not allocated: by the allocation core where the fleet can be seen, and else from
-the record.
-"""
+"""Why claims are not allocated, as the allocation core sees it."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 from dra_api.names import DRIVER
-from dra_api.objects.claims import Claim
+from dra_api.objects.claims import Claim, Option
 from dra_api.share import InvalidParameters
 from dra_controller.core import wording
 from dra_controller.core.demand import read_demand
 from dra_controller.core.job import Job
 from dra_controller.core.knobs import Change
 from dra_controller.core.placement import Placement
-from dra_controller.core.rejection import NoGpus, NoNode, causes_of, reject
+from dra_controller.core.rejection import NoGpus, NoNode, causes_of, is_hopeless, reject
 from dra_controller.core.remedies import Remedies, Remedy
 from dra_driver.debugging.installation import NOT_INSTALLED
-from dra_driver.debugging.why.answer import Answer
-from dra_driver.debugging.why.case import Case, Surroundings
+from dra_driver.debugging.why.answer import Answer, Verdict
+from dra_driver.debugging.why.case import Capacities, Case, Surroundings
 from dra_driver.debugging.why.fixes import placed, worded
 from dra_driver.debugging.why.gpus import list_gpus, note_fragmentation
 from dra_driver.debugging.why.record import explain_from_the_record
@@ -110,7 +108,7 @@ class Waiting:
         self._try_as_written()
         ending = remedies.by_ending_claims(eventually.node) if eventually else None
         self._offer(*remedies.by_loosening(), ending, ending and remedies.by_sharing(ending))
-        self._try_withheld(remedies)
+        withheld = self._try_withheld(remedies)
         list_gpus(self._picture, job, rejection, closest or (eventually.node if eventually else ""), answer)
         note_fragmentation(self._picture, job, rejection, answer)
         if down := self._around.plugins_down:
@@ -121,35 +119,39 @@ class Waiting:
             answer.notes.append(trouble)
         summary = wording.explain(rejection, [str(claim.meta) for claim in self._claims])
         may_return = down and isinstance(rejection, NoNode) and not rejection.objections
-        return answer.conclude(
-            "wait" if eventually or may_return else "never", summary, *causes_of(rejection)
-        )
+        if not (eventually or may_return or is_hopeless(rejection)):
+            summary += " It would not fit even if every other pod ended."
+        verdict: Verdict = "wait" if eventually or may_return else "never"
+        return answer.conclude(verdict, f"{withheld} {summary}".lstrip(), *causes_of(rejection))
 
     def _try_as_written(self) -> None:
         """For amounts that the cluster has dropped."""
-        claims = [self._case.as_written.get(claim.meta.name, claim) for claim in self._claims]
+        if "capacity-dropped" not in self._answer.causes:
+            return
+        written = [self._case.as_written.get(claim.meta.name, {}) for claim in self._claims]
         changes = [
-            Change("set", key.rpartition("/")[2], amount, index, option.name)
-            for index, claim in enumerate(claims)
-            for options in claim.requests
-            for option in options
-            for key, amount in option.capacity
+            Change("set", key.rpartition("/")[2], amount, index, request)
+            for index, capacities in enumerate(written)
+            for request, amounts in capacities.items()
+            for key, amount in amounts
         ]
-        if "capacity-dropped" in self._answer.causes:
-            self._try(claims, changes)
+        self._try(list(map(_with_capacities, self._claims, written)), changes)
 
-    def _try_withheld(self, remedies: Remedies) -> None:
-        for node, withheld in islice(sorted(self._picture.withheld.items()), NODES_WITH_WITHHELD):
+    def _try_withheld(self, remedies: Remedies) -> str:
+        """Returns a sentence on a withheld GPU that would do, if there is one."""
+        nodes = sorted(self._picture.withheld.items())[:NODES_WITH_WITHHELD]
+        for node, withheld in nodes:
             if remedy := remedies.by_offering(node, [one.gpu for one in withheld if one.gpu]):
-                needed = {change.value for change in remedy.changes}
-                self._answer.causes += sorted({one.cause for one in withheld if one.name in needed})
+                needed = [
+                    one for one in withheld if any(one.name == change.value for change in remedy.changes)
+                ]
+                self._answer.causes += sorted({one.cause for one in needed})
                 self._offer(remedy)
-                return
-        for node, withheld in islice(sorted(self._picture.withheld.items()), NODES_WITH_WITHHELD):
-            if lost := [one for one in withheld if not one.gpu]:
-                self._answer.causes += [lost[0].cause]
-                self._answer.notes.append(f"On {node}, {lost[0].name} is {lost[0].reason}.")
-                return
+                return f"It would fit on {node}, but {needed[0].name} there is {needed[0].reason}."
+        for node, lost in [(node, one) for node, withheld in nodes for one in withheld if not one.gpu][:1]:
+            self._answer.causes.append(lost.cause)
+            self._answer.notes.append(f"On {node}, {lost.name} is {lost.reason}.")
+        return ""
 
     def _plugin_advice(self, nodes: list[str]) -> str:
         named = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
@@ -157,8 +159,12 @@ class Waiting:
 
 
 def _in_known_classes(claim: Claim, known: set[str]) -> Claim:
-    requests = tuple(
-        tuple(one if one.class_name in known else replace(one, class_name=DRIVER) for one in options)
-        for options in claim.requests
-    )
-    return replace(claim, requests=requests)
+    return _edited(claim, lambda one: one if one.class_name in known else replace(one, class_name=DRIVER))
+
+
+def _with_capacities(claim: Claim, written: Capacities) -> Claim:
+    return _edited(claim, lambda one: replace(one, capacity=written.get(one.name, one.capacity)))
+
+
+def _edited(claim: Claim, edit: Callable[[Option], Option]) -> Claim:
+    return replace(claim, requests=tuple(tuple(map(edit, options)) for options in claim.requests))

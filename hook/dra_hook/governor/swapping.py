@@ -1,6 +1,4 @@
-"""Watches one card's swapping shares, and tells each its turn and its room for memory that can't be
-swapped.
-"""
+"""Tells each swapping share of one card its turn, and its room for what can't be swapped."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -118,7 +118,7 @@ class History:
             )
             if is_latest:
                 message += f" That makes {counters.refusals} refusals." if counters.refusals > 1 else ""
-                self._record(claim, pods, "GpuOutOfMemory", message, facts, when / 1e9, name)
+                self._record(claim, pods, "GpuOutOfMemory", message, {"refusal": facts}, when / 1e9, name)
                 told.refusals, told.refused_ns = counters.refusals, refusal.time_ns
 
     def _report_wait(self, reading: Reading, pods: tuple[Meta, ...], name: str) -> None:

@@ -85,9 +85,7 @@ def slice_specs(
 def describe_withheld(
     withheld: Mapping[str, tuple[str, str]], cards: Mapping[str, Card], allocator: Allocator, swap: SwapPolicy
 ) -> tuple[str, Json]:
-    """For an event. Its facts show each GPU as it would be offered, so that `why` can tell if that
-    would help.
-    """
+    """For an event. It shows each GPU as it would be offered, so `why` can tell if that would help."""
     entries = [
         {"name": name, "cause": cause, "reason": reason}
         | ({"device": device(name, cards[name], allocator, swap)} if name in cards else {})
