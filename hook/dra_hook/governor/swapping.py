@@ -67,8 +67,7 @@ class Swapping:
             for tenant, seen in self._activities.items()
             if tenant.processes
         }
-        # By their limits, so that no two can allocate and fill the card's queue between one look and the
-        # next.
+        # By their limits, or two could allocate and fill the card's queue between two looks.
         if limit > size:
             self._sample(now)
             allowed = self._turns.decide(now, players, size - in_all, self._settings.turn_seconds)
@@ -98,6 +97,7 @@ class Swapping:
                     sum(by_pid.get(process.pid, 0) for process in tenant.processes)
                     + unattributed * seen.is_working
                 )
-                seen.is_working = busy > NOISE * window.length or seen.launched > window.end
+                noise = NOISE * window.length  # work that began as late as that doesn't show yet
+                seen.is_working = busy > noise or seen.launched > window.end - 2 * noise
             if self._sampler.method == Method.NOTHING and now > seen.launched + LONGEST_PERIOD:
                 seen.is_working = False
