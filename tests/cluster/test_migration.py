@@ -96,6 +96,8 @@ def test_a_pod_is_refused_whole_with_the_reason(team):
     with pytest.raises(ApiError, match=r"container other: .*Write nvidia\.com/gpumem: 16384"):
         team.create(pod)
     assert team.all(TEMPLATES) == []
+    pages = "".join(map(team.cluster.scrape, team.cluster.daemons("webhook")))
+    assert 'aliquot_webhook_reviews_total{outcome="refused"} 1.0' in pages
 
 
 def test_an_operators_pods_share_a_template_and_a_bypassed_quota_is_reported_until_it_is_converted(team):

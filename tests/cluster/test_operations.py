@@ -72,14 +72,8 @@ def on_gpu(index):
     return request(where=f"{ATTRIBUTES}.index == {index}")
 
 
-def scrape(cluster, daemon):
-    return cluster.kubectl(
-        "get", "--raw", f"{PODS.path(NAMESPACE, daemon['metadata']['name'])}:8080/proxy/metrics"
-    )
-
-
 def series(cluster, name, **labels):
-    families = text_string_to_metric_families(scrape(cluster, cluster.daemons("plugin")[0]))
+    families = text_string_to_metric_families(cluster.scrape(cluster.daemons("plugin")[0]))
     samples = (one for family in families for one in family.samples if one.name == name)
     return [one.value for one in samples if labels.items() <= one.labels.items()]
 
@@ -228,17 +222,23 @@ def test_metrics_tell_a_busy_share_from_an_idle_one_and_go_with_their_claim(clus
     assert series(cluster, "aliquot_gpu_memory_granted_bytes", device="gpu-1") == [3 << 30]
     assert series(cluster, "aliquot_gpu_utilization_ratio", device="gpu-2-mig-0") == []
 
-    pages = [scrape(cluster, daemon) for part in ("plugin", "controller") for daemon in cluster.daemons(part)]
+    pages = [cluster.scrape(daemon) for part in ("plugin", "controller") for daemon in cluster.daemons(part)]
     for page in pages:
         subprocess.run([downloads.promtool(), "check", "metrics"], input=page, text=True, check=True)
     assert sum("aliquot_controller_leader 1.0" in page for page in pages) == 1
     published = {name for page in pages for name in re.findall(r"(?m)^aliquot_\w+", page)}
+    # The tests of swap and of the webhook see these.
+    published |= {
+        "aliquot_share_memory_swappable_bytes",
+        "aliquot_share_turn_wait_seconds_total",
+        "aliquot_webhook_reviews_total",
+    }
     for path in (*(ROOT / "charts/aliquot/files").iterdir(), ROOT / "docs/operations.md"):
         assert set(re.findall(r"aliquot_\w+", path.read_text())) <= published | {
             re.sub("_sum$", "", one) for one in published
         }
     space.clear()
-    eventually(lambda: space.name not in scrape(cluster, cluster.daemons("plugin")[0]), 15, every=0.5)
+    eventually(lambda: space.name not in cluster.scrape(cluster.daemons("plugin")[0]), 15, every=0.5)
 
 
 def test_the_controller_meets_the_restricted_pod_security_standard(cluster):

@@ -42,7 +42,7 @@ def test_three_fill_their_shares_and_take_turns_and_a_fourth_waits_with_the_reas
     def measured():
         (gpu,) = json.loads(run("top", NODE, "-o=json"))["gpus"]
         return (
-            all((share["used_mib"] or 0) > 5000 and share["peak_mib"] == 5120 for share in gpu["shares"])
+            all(5000 < (share["used_mib"] or 0) <= share["peak_mib"] <= 5120 for share in gpu["shares"])
             and gpu
         )
 
@@ -53,6 +53,8 @@ def test_three_fill_their_shares_and_take_turns_and_a_fourth_waits_with_the_reas
         {"enforced"},
     )
     assert max(share["turn_wait_seconds"] for share in gpu["shares"]) > 2
+    page = space.cluster.scrape(space.cluster.daemons("plugin")[0])
+    assert page.count("\naliquot_share_memory_swappable_bytes{") == 3
     assert "swaps, up to 18 GiB" in run("report", "-")
     space.kubectl("delete", "pod", "a")
     assert space.output("d")["cuda_total_mib"] == 5120

@@ -76,6 +76,9 @@ class Cluster:
             PODS.path(NAMESPACE), {"labelSelector": f"app.kubernetes.io/component={component}"}
         )["items"]
 
+    def scrape(self, daemon):
+        return self.api.text(f"{PODS.path(NAMESPACE, daemon['metadata']['name'])}:8080/proxy/metrics")
+
     def replace_plugin(self):
         (old,) = self.daemons("plugin")
         self.kubectl("--namespace", NAMESPACE, "delete", "pod", old["metadata"]["name"])

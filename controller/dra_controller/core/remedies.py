@@ -108,8 +108,7 @@ class Remedies:
                     self.place(self._turned(some, [*steps[:index], step, *steps[index + 1 :]])[0]) is not None
                 )
 
-            # Every step that it returns has been tried, so the answer holds even where more isn't always
-            # easier.
+            # The step that it returns has been tried, even where more isn't always easier.
             steps[index] = bisect_left(range(knob.steps), True, key=is_enough) if not is_enough(0) else 0
         job, changes = self._turned(some, steps)
         placement = self.place(job)
