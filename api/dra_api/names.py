@@ -16,6 +16,9 @@ EXCLUDE_ANNOTATION = "aliquot.dev/exclude-gpus"
 # On a claim: changed only to give it a new resourceVersion.
 FENCE_ANNOTATION = "aliquot.dev/fence"
 
+# The names of the templates that the webhook makes begin with this.
+COMPAT_STEM = "aliquot-compat"
+
 QUOTA_MEMORY = f"{DRIVER}/memory"
 QUOTA_CORES = f"{DRIVER}/cores"
 QUOTA_SWAP = f"{DRIVER}/swap-memory"  # the part of the memory that is in swapping shares

@@ -105,6 +105,14 @@ def test_the_fix_is_the_most_that_fits_and_takes_several_changes_where_one_is_to
     ]
 
 
+def test_it_names_one_pod_to_wait_for_where_one_is_enough():
+    world = World("2xRTX2060")
+    for name, index, memory in (("a", 0, "3Gi"), ("b", 0, "3Gi"), ("c", 1, "2560Mi"), ("d", 1, "512Mi")):
+        world.submit(name, request(where=f"{ATTRIBUTES}.index == {index}"), memory=memory)
+    world.submit("job", memory="5Gi")
+    assert why(world).fixes[-1].text == "Wait for claim ml/c to end."
+
+
 def test_each_value_has_its_origin():
     world = World("RTX2060")
     world.put(device_class("small", memory="9Gi", priority="high"))

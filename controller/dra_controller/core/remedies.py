@@ -9,7 +9,7 @@ from dra_api.amounts import Percent
 from dra_api.objects.allocation import Result
 from dra_api.objects.slices import Gpu
 from dra_api.share import Placement as Policy
-from dra_controller.core.fleet import Fleet
+from dra_controller.core.fleet import Fleet, Host
 from dra_controller.core.job import Job
 from dra_controller.core.knobs import Change, Knob, knobs
 from dra_controller.core.placement import Placement, Placer
@@ -54,22 +54,12 @@ class Remedies:
         return [together] if together else alone
 
     def by_ending_claims(self, node: str) -> Remedy | None:
-        """Claims on that node, none of which could be spared."""
-        host, trial = self._fleet.hosts[node], Fleet(self._fleet.allocator)
-        trial.copy_of(host)
-        trial.set_holdings(dict.fromkeys(host.holdings, ()))
-        if not (placement := self.place(fleet=trial)):
-            return None
+        """Few claims on that node, none of which could be spared."""
+        host = self._fleet.hosts[node]
         sizes = {uid: share.memory_mib for card in host.cards for uid, share in card.holders}
-        ending = []
-        for uid in sorted(host.holdings, key=lambda uid: (sizes.get(uid, 0), uid)):
-            trial.set_holding(uid, tuple(host.holdings[uid]))
-            if still := self.place(fleet=trial):
-                placement = still
-            else:
-                trial.set_holding(uid, ())
-                ending.append(Change("end", target=uid))
-        return Remedy(tuple(ending), placement) if ending else None
+        by_size = sorted(host.holdings, key=lambda uid: (sizes.get(uid, 0), uid))
+        found = filter(None, (self._sparing(host, order) for order in (by_size, by_size[::-1])))
+        return min(found, key=lambda remedy: len(remedy.changes), default=None)
 
     def by_sharing(self, ending: Remedy) -> Remedy | None:
         """For claims that would have to end and hold whole GPUs only by default: they take half instead."""
@@ -96,6 +86,23 @@ class Remedies:
             Change("offer", value=gpu.name, target=node) for gpu in withheld if gpu.uuid in picked
         )
         return Remedy(changes, placement) if changes else None
+
+    def _sparing(self, host: Host, claim_uids: list[str]) -> Remedy | None:
+        """Empties the node, and puts back, in this order, each claim that still leaves room."""
+        trial = Fleet(self._fleet.allocator)
+        trial.copy_of(host)
+        trial.set_holdings(dict.fromkeys(claim_uids, ()))
+        if not (placement := self.place(fleet=trial)):
+            return None
+        ending = []
+        for uid in claim_uids:
+            trial.set_holding(uid, tuple(host.holdings[uid]))
+            if still := self.place(fleet=trial):
+                placement = still
+            else:
+                trial.set_holding(uid, ())
+                ending.append(Change("end", target=uid))
+        return Remedy(tuple(ending), placement) if ending else None
 
     def _least(self, some: list[Knob]) -> Remedy | None:
         steps = [knob.steps for knob in some]

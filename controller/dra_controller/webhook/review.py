@@ -10,11 +10,12 @@ from prometheus_client import CollectorRegistry, Counter
 
 from dra_api.kube.client import QUOTAS, Api, ApiError
 from dra_api.kube.events import Recorder
+from dra_api.names import COMPAT_STEM
 from dra_api.objects.meta import Json, Meta
 from dra_controller.compat.pods import translate_pod
 from dra_controller.compat.quotas import resource_of, successor_of
 from dra_controller.compat.settings import Settings, Untranslatable
-from dra_controller.webhook.store import STEM, TemplateStore
+from dra_controller.webhook.store import TemplateStore
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Reviewer:
 
     def _admit(self, request: Json) -> Json:
         namespace, is_real = request["namespace"], not request.get("dryRun")
-        done = translate_pod(request["object"], STEM, self._settings)
+        done = translate_pod(request["object"], COMPAT_STEM, self._settings)
         bypassed = list(self._bypassed_quotas(namespace, done.stripped))
         for template in done.templates if is_real else ():
             self._store.ensure(namespace, template)

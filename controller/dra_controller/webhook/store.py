@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from dra_api.kube.client import PODS, TEMPLATES, Api, ApiError
+from dra_api.names import COMPAT_STEM
 from dra_api.objects.meta import Json, Meta, seconds_of, timestamp
 
 log = logging.getLogger(__name__)
 
-STEM = "aliquot-compat"
 LABEL, LAST_USED = "app.kubernetes.io/managed-by", "aliquot.dev/last-used"
 GRACE_SECONDS = 600
 
@@ -27,7 +27,7 @@ class TemplateStore:
         if self._stamp(namespace, template["metadata"]["name"]):
             return
         marks = {
-            "labels": {LABEL: STEM},
+            "labels": {LABEL: COMPAT_STEM},
             "annotations": {LAST_USED: timestamp(self._clock())},
             "ownerReferences": [self._owner()],
         }
@@ -39,7 +39,7 @@ class TemplateStore:
 
     def collect(self) -> None:
         stale: dict[str, list[Meta]] = defaultdict(list)
-        for raw in self._api.items(TEMPLATES.path(), {"labelSelector": f"{LABEL}={STEM}"}):
+        for raw in self._api.items(TEMPLATES.path(), {"labelSelector": f"{LABEL}={COMPAT_STEM}"}):
             if (
                 seconds_of(raw["metadata"].get("annotations", {}).get(LAST_USED, ""))
                 < self._clock() - GRACE_SECONDS

@@ -1,5 +1,6 @@
 """Decides which question a case raises, and describes its requests."""
 
+from dra_api.names import COMPAT_STEM
 from dra_api.objects.claims import Claim
 from dra_controller.core.demand import concerns_us
 from dra_controller.core.origins import DEFAULT, settings_of
@@ -17,6 +18,11 @@ def judge_case(around: Surroundings, case: Case) -> tuple[Answer, Placement | No
     ours = [claim for claim in case.claims if concerns_us(claim, around.classes_for(case.claims))]
     for claim in ours:
         _describe(around, case, claim, answer)
+    if any(name.startswith(f"{COMPAT_STEM}-") for name in case.templates.values()):
+        answer.notes.append(
+            "The webhook made its template, so make any change in the pod's own GPU resources, "
+            "such as nvidia.com/gpumem."
+        )
     if case.obstacle:
         return answer.conclude("never", case.obstacle[1], case.obstacle[0]), None
     if gates := case.exists and case.raw_pod["spec"].get("schedulingGates"):
