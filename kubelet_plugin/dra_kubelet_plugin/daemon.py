@@ -33,7 +33,7 @@ from dra_kubelet_plugin.settings import Settings
 log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 5
-HASTE_SECONDS = 1  # between audits, when an ended claim awaits its summary
+HASTE_SECONDS = 1  # between audits, when an ended claim has refusals to report
 STUCK_SECONDS = 300
 
 
@@ -80,7 +80,7 @@ class Plugin:
                 self._surroundings.wait_until_known(1)
                 while not stop.is_set() and Halt.stage_now(self._surroundings.halt) != "clean":
                     self._turn()
-                    self._wake.wait(HASTE_SECONDS if self._history.has_ended else LOOK_SECONDS)
+                    self._wake.wait(HASTE_SECONDS if self._history.is_urgent else LOOK_SECONDS)
                     self._wake.clear()
             self._publisher.stop()
             if not stop.is_set():
@@ -204,7 +204,7 @@ class Plugin:
 
     def _monitor(self) -> None:
         if time.monotonic() < self._audited + (
-            HASTE_SECONDS if self._history.has_ended else LOOK_SECONDS - 1
+            HASTE_SECONDS if self._history.is_urgent else LOOK_SECONDS - 1
         ):
             return
         self._audited = time.monotonic()

@@ -1,11 +1,12 @@
 """What has become of a pod that has its GPUs: a failed prepare, a refusal, or a kill."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from dra_api.amounts import Mebibytes
 from dra_api.objects.events import Event
-from dra_api.objects.meta import Json, has_condition
+from dra_api.objects.meta import Json, has_condition, seconds_of
 from dra_api.share import InvalidParameters
 from dra_controller.core.demand import concerns_us
 from dra_controller.core.fleet import Fleet
@@ -17,6 +18,7 @@ from dra_driver.debugging.why.case import Case, Surroundings
 from dra_driver.debugging.why.fixes import worded
 
 STEP_MIB = 128
+FRESH_SECONDS = 8
 _WORTH_TELLING = (
     "GpuUnhealthy",
     "GpuProcessUnhooked",
@@ -45,6 +47,13 @@ def explain_bound(around: Surroundings, case: Case, answer: Answer) -> Answer:
             if whole
             else "No refused GPU allocation is on record."
         )
+        if any(
+            time.time() - seconds_of(end.get("finishedAt") or "") < FRESH_SECONDS
+            for _, end, _ in _ends(case.raw_pod)
+        ):
+            answer.notes.append(
+                "It has only just ended, and a refusal takes up to 5 s to be recorded. Ask again."
+            )
         return answer.conclude("failed", f"{' '.join(exits)} {unseen} See its log.", "crash")
     held = f" with {', '.join(map(str, filter(None, shares)))}" if any(shares) else ""
     status = case.raw_pod.get("status", {})

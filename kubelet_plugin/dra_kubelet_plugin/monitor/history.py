@@ -38,14 +38,11 @@ class _Told:
 
 
 class History:
-    def __init__(self, settings: Settings, tenants: Tenants, on_end: Callable[[], None]) -> None:
-        self._settings, self._tenants, self._on_end = settings, tenants, on_end
+    def __init__(self, settings: Settings, tenants: Tenants, on_urgent: Callable[[], None]) -> None:
+        self._settings, self._tenants, self._on_urgent = settings, tenants, on_urgent
+        self.is_urgent = False  # a claim has ended with refusals, so somebody is about to ask why
         self._told: dict[str, _Told] = {}
         self._ended: queue.SimpleQueue[tuple[list[Reading], tuple[Meta, ...], float]] = queue.SimpleQueue()
-
-    @property
-    def has_ended(self) -> bool:
-        return not self._ended.empty()
 
     def prepared(self, stored: Claim, claim: PreparedClaim, seconds: float) -> None:
         self._tenants.remember(stored)
@@ -60,7 +57,9 @@ class History:
         yield
         if claim:
             self._ended.put((readings, self._tenants.last_known(claim), time.time()))
-            self._on_end()
+        if any(reading.refusals for reading in readings):
+            self.is_urgent = True
+            self._on_urgent()
 
     def follow(self, claims: Iterable[PreparedClaim], findings: Mapping[str, CardFinding]) -> None:
         """After each audit."""
@@ -73,7 +72,8 @@ class History:
         for claim in claims:
             for reading in self._read(claim) if claim.uid in news else ():
                 self._report(reading, self._tenants.pods(claim, fresh=True), findings)
-        while self.has_ended:
+        self.is_urgent = False
+        while not self._ended.empty():
             readings, pods, when = self._ended.get()
             if readings and not pods:  # it ended just after the plugin had started
                 pods = self._tenants.pods(readings[0].claim)
