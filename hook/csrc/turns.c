@@ -20,6 +20,7 @@ void await_turn(struct gpu *gpu) {
     while (!has_turn(gpu->shares)) {
         ADD(header->turn_wait_ns, NAP_NS); /* which is how the governor hears that it asks */
         nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+        memory_in_use(gpu); /* clears the dead, whose memory the governor no longer allows for */
         if (++naps == NOTABLE_NAPS) STORE(header->wait_began_ns, epoch_ns() - naps * NAP_NS);
     }
     if (naps >= NOTABLE_NAPS) STORE(header->wait_ended_ns, epoch_ns());

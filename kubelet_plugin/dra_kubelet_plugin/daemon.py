@@ -203,9 +203,8 @@ class Plugin:
         return {name: ("exclusion", reason) for name, reason in withheld.items()} | offered_twice
 
     def _monitor(self) -> None:
-        if time.monotonic() < self._audited + (
-            HASTE_SECONDS if self._history.is_urgent else LOOK_SECONDS - 1
-        ):
+        pause = HASTE_SECONDS if self._history.is_urgent else LOOK_SECONDS - 1
+        if time.monotonic() < self._audited + pause:
             return
         self._audited = time.monotonic()
         cards, claims = self._inventory.hardware.cards, list(self._checkpoint.claims.values())

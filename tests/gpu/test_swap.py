@@ -107,6 +107,17 @@ def test_an_idle_holder_gives_way_and_so_does_a_dead_one(swapping):
     assert len(first.answer()) == 2
 
 
+def test_a_dead_process_of_its_own_share_does_not_keep_it_waiting(swapping):
+    neighbour, survivor = swapping(2000, turn=3600), swapping(2, turn=3600)
+    sibling = survivor.share.start()
+    assert sibling.allocate(1800) == 0
+    has_launched(neighbour.begin(3600))
+    survivor.run("launch = Work(1000).launcher(1)")  # now, since an allocation would clear the dead
+    sibling.kill()
+    has_launched(survivor.send("run", "launch(); result = 'ran'"))
+    assert survivor.answer() == "ran"
+
+
 def test_a_capture_goes_on_outside_its_turn_and_its_graph_waits(swapping):
     holder, other = swapping(2200, turn=3600), swapping(2200, turn=3600)
     has_launched(holder.begin(3600))

@@ -55,9 +55,8 @@ class Placer:
         if self._job.pod.node:
             only = {self._job.pod.node}
         for host in self._candidates(last_choice, only):
-            if (needs_headroom and not any(card.room.headroom_mib for card in host.cards)) or node_objection(
-                self._job, host, self._fleet
-            ):
+            is_unsuited = needs_headroom and not any(card.room.headroom_mib for card in host.cards)
+            if is_unsuited or node_objection(self._job, host, self._fleet):
                 continue
             if picks := self._search(host, Rules(self._spread, last_choice)):
                 yield Placement(host.name, picks)
