@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from dra_hook.ledger import Method
-from tests.support.pacing import TOLERANCE, WORKLOADS, Bench
+from tests.support.pacing import LONG_KERNELS_SETTLE, TOLERANCE, WORKLOADS, Bench
 
 pytestmark = pytest.mark.paced
 
@@ -103,3 +103,9 @@ def test_per_process_samples_add_up_to_the_cards_own(machine, bench, figure):
     parts = " + ".join(f"{mean:.0f}%" for mean in means)
     figure(f"every {statistics.median(periods) * 1000:.0f} ms; {parts} of {whole:.0f}%")
     assert sum(means) == pytest.approx(whole, abs=15)
+
+
+def test_making_up_for_a_slow_start_stays_under_the_ceiling(machine, bench, figure):
+    ((got,),) = bench.run((tenant(machine, cores=30), "long", [0, LONG_KERNELS_SETTLE]))
+    figure(f"{got.percent:.1f}% in the first {LONG_KERNELS_SETTLE} s")
+    assert 15 < got.percent < 30 + TOLERANCE
