@@ -17,7 +17,7 @@ class Access:
     def __init__(self, api: Api, namespace: str, *, named: bool = False, everywhere: bool = False) -> None:
         self.api, self.namespace = api, checked_name(namespace)
         self.named, self.everywhere = named, everywhere  # by -n, and by -A
-        self.forbidden: set[tuple[Kind, str]] = set()  # what it has been refused, by namespace
+        self.forbidden: set[tuple[Kind, str]] = set()  # lists it has been refused, by namespace
 
     @classmethod
     def connect(
@@ -43,7 +43,6 @@ class Access:
         except ApiError as error:
             if error.status != 403:
                 raise
-            self.forbidden.add((kind, namespace))
             return {}
 
     def visible(self, kind: Kind, namespace: str = "", **query: str) -> list[Json] | None:

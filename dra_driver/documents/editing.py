@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from dra_driver.documents.differences import Replacement, replaced
 from dra_driver.documents.tree import MERGE, Node, Unreadable, key_of, parse
 from dra_driver.documents.writing import block, flow
 
@@ -23,7 +24,7 @@ class Editor:
         self._text, self._root, self._newline = text, root, newline
         self.start, self.end = root.start, self._line_end(root.end)
         self.indents_sequences = not re.search(r"(?m)^( *)\w.*:\s*\n\1- ", text[self.start : self.end])
-        self._edits: list[tuple[int, int, str]] = []
+        self._edits: list[Replacement] = []
         self._anchors: dict[str, Any] = {}  # those whose value has changed
 
     def edited(self, value: Any) -> str:
@@ -32,10 +33,8 @@ class Editor:
         It is read back, and written afresh if it is not `value`.
         """
         if self._change(self._root, value):
-            parts, at = list[str](), self.start
-            for start, end, text in sorted(self._edits, key=lambda edit: edit[:2]):
-                parts, at = [*parts, self._text[at:start], text], end
-            text = "".join(parts) + self._text[at : self.end]
+            edits = [(start - self.start, end - self.start, new) for start, end, new in self._edits]
+            text = replaced(self._text[self.start : self.end], sorted(edits, key=lambda edit: edit[:2]))
             if _reads_as(
                 " " * self._root.column + text + self._newline * (self.end < len(self._text)), value
             ):

@@ -10,7 +10,7 @@ from typing import Any
 
 from dra_api.errors import AliquotError
 from dra_api.objects.meta import Json
-from dra_driver.documents.tree import Node, Unreadable, parse
+from dra_driver.documents.tree import MAX_DEPTH, Node, Unreadable, parse
 
 MAX_BYTES = 32 << 20
 SUFFIXES = (".yaml", ".yml", ".json")
@@ -107,7 +107,7 @@ def _json_roots(text: str) -> list[Node]:
 
 def _is_shallow(value: Any) -> bool:
     level = [value]
-    for _ in range(100):
+    for _ in range(MAX_DEPTH):
         level = [
             child
             for one in level
